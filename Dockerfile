@@ -1,0 +1,28 @@
+FROM rust:1.95-bookworm AS build
+WORKDIR /src
+COPY . .
+RUN cargo build --release --locked --bin outbox-relay
+
+FROM debian:bookworm-slim AS base
+COPY --from=build /etc/ssl/certs/ca-certificates.crt /etc/ssl/certs/
+RUN install -d -o 10001 -g 10001 /var/lib/outbox-relay
+USER 10001:10001
+
+# The stand-in for FCM, for docker-compose.yml only.
+FROM build AS build-fake-fcm
+RUN cargo build --release --locked --package testkit --bin fake-fcm
+
+FROM base AS fake-fcm
+COPY --from=build-fake-fcm /src/target/release/fake-fcm /usr/local/bin/
+ENTRYPOINT ["fake-fcm"]
+
+FROM base AS relay
+COPY --from=build /src/target/release/outbox-relay /usr/local/bin/
+# The default, 127.0.0.1, cannot be reached from outside a container.
+ENV OUTBOX_RELAY_HTTP__LISTEN=0.0.0.0:9464
+EXPOSE 9464
+# Mount the folder with relay.toml and its templates at /etc/outbox-relay.
+HEALTHCHECK --interval=10s --timeout=5s --start-period=30s \
+    CMD ["outbox-relay", "health", "--config", "/etc/outbox-relay/relay.toml"]
+ENTRYPOINT ["outbox-relay"]
+CMD ["run", "--config", "/etc/outbox-relay/relay.toml"]

@@ -1,0 +1,231 @@
+# Each alert has an entry in docs/runbook.md and cases in alerts.test.yml.
+#
+# A job is one outbox table with all of its relays. Every relay reports the same backlog, so backlog gauges
+# take `max`; counters take `sum`. `increase()` extrapolates, so "at least 3" is written "> 2.5".
+
+groups:
+  - name: outbox-relay
+    rules:
+      # What a relay counts between its start and its first scrape, `increase()` never sees. That is
+      # when rows expire after downtime and a bad key fails, so a new relay's counters are taken whole.
+      - record: instance:outbox_relay_started:10m
+        expr: |
+          sum by (job, instance) (resets(outbox_relay_dispatch_total[10m])) > 0
+          or (
+            group by (job, instance) (outbox_relay_build_info)
+            unless group by (job, instance) (last_over_time(outbox_relay_build_info[6h] offset 10m))
+          )
+
+      - record: instance:outbox_relay_expired:increase10m
+        expr: |
+          (outbox_relay_dispatch_total{outcome="expired"} > 0 and on (job, instance) instance:outbox_relay_started:10m)
+          or increase(outbox_relay_dispatch_total{outcome="expired"}[10m])
+
+      - record: instance:outbox_relay_refusals:increase10m
+        expr: |
+          (
+            outbox_relay_failures_total{cause=~"CREDENTIALS|WRONG_URL"} > 0
+            and on (job, instance) instance:outbox_relay_started:10m
+          )
+          or increase(outbox_relay_failures_total{cause=~"CREDENTIALS|WRONG_URL"}[10m])
+
+      - record: destination:outbox_relay_ended:increase10m
+        expr: sum by (job, destination) (increase(outbox_relay_dispatch_total{outcome=~"sent|failed"}[10m]))
+
+      - record: destination:outbox_relay_ended:increase2h
+        expr: sum by (job, destination) (increase(outbox_relay_dispatch_total{outcome=~"sent|failed"}[2h]))
+
+      # Dead and missing tokens are everyday failures, which nobody can mend.
+      - record: destination:outbox_relay_unreachable:increase2h
+        expr: sum by (job, destination) (increase(outbox_relay_failures_total{cause=~"UNREGISTERED|NO_TOKEN"}[2h]))
+
+      - record: destination:outbox_relay_failed:increase2h
+        expr: |
+          sum by (job, destination) (increase(outbox_relay_dispatch_total{outcome="failed"}[2h]))
+          - destination:outbox_relay_unreachable:increase2h
+
+      - record: destination:outbox_relay_failed:increase10m
+        expr: |
+          sum by (job, destination) (increase(outbox_relay_dispatch_total{outcome="failed"}[10m]))
+          - sum by (job, destination) (increase(outbox_relay_failures_total{cause=~"UNREGISTERED|NO_TOKEN"}[10m]))
+
+      # Pages: messages are being lost, or soon will be.
+
+      - alert: OutboxRelayDown
+        expr: max by (job) (up{job=~"outbox-relay.*"}) == 0 or absent(up{job=~"outbox-relay.*"})
+        for: 2m
+        labels: {severity: page}
+        annotations:
+          summary: No relay is running.
+          runbook: docs/runbook.md#outboxrelaydown
+
+      - alert: OutboxRelayDatabaseDown
+        expr: max by (job) (outbox_relay_database_up) == 0
+        for: 2m
+        labels: {severity: page}
+        annotations:
+          summary: No relay can write to MySQL.
+          runbook: docs/runbook.md#outboxrelaydatabasedown
+
+      - alert: OutboxRelayRowsExpiring
+        expr: sum by (job, destination) (instance:outbox_relay_expired:increase10m) > 0
+        labels: {severity: page}
+        annotations:
+          summary: Rows expired without being sent.
+          runbook: docs/runbook.md#outboxrelayrowsexpiring
+
+      - alert: OutboxRelayCredentialsFailing
+        expr: |
+          count by (job, destination) (
+            outbox_relay_destination_paused == 1
+            and on (job, instance, destination) instance:outbox_relay_refusals:increase10m > 0
+          )
+        for: 2m
+        labels: {severity: page}
+        annotations:
+          summary: The destination refuses a relay's credentials or URL.
+          runbook: docs/runbook.md#outboxrelaycredentialsfailing
+
+      - alert: OutboxRelayDestinationDown
+        expr: |
+          min by (job, destination) (outbox_relay_destination_paused) == 1
+          and on (job) max by (job) (outbox_relay_pending_rows) > 0
+          unless on (job, destination) instance:outbox_relay_refusals:increase10m > 0
+        for: 3m
+        labels: {severity: page}
+        annotations:
+          summary: Every relay has paused the destination, and rows are waiting.
+          runbook: docs/runbook.md#outboxrelaydestinationdown
+
+      # Such a row is tried at least every 30 s. `for` outlasts the window, so a single failure stays quiet.
+      - alert: OutboxRelayConfigurationIncomplete
+        expr: |
+          sum by (job, cause) (increase(outbox_relay_failures_total{cause=~"NO_TEMPLATE|NO_DESTINATION|LOAD_FAILED"}[2m])) > 0
+        for: 3m
+        labels: {severity: page}
+        annotations:
+          summary: Rows wait for a template, a destination or a working load query.
+          runbook: docs/runbook.md#outboxrelayconfigurationincomplete
+
+      - alert: OutboxRelayTimeZoneWrong
+        expr: max by (job) (outbox_relay_held_rows) > 0
+        for: 1m
+        labels: {severity: page}
+        annotations:
+          summary: Rows are held because their times are off by a whole zone offset.
+          runbook: docs/runbook.md#outboxrelaytimezonewrong
+
+      # The oldest row's age would not do: one row on its last retry is old too. No backoff step of the
+      # shipped configurations lasts 13 minutes, but the slow lane's does.
+      - alert: OutboxRelayStalled
+        expr: |
+          max by (job) (outbox_relay_pending_rows) > 0
+          and sum by (job) (increase(outbox_relay_dispatch_total[10m])) == 0
+          and max by (job) (outbox_relay_database_up) == 1
+          unless max by (job) (outbox_relay_slow_lane_rows + outbox_relay_held_rows) > 0
+          unless on (job) min by (job, destination) (outbox_relay_destination_paused) == 1
+        for: 3m
+        labels: {severity: page}
+        annotations:
+          summary: Rows are waiting, and no relay dispatches any.
+          runbook: docs/runbook.md#outboxrelaystalled
+
+      - alert: OutboxRelayFallingBehind
+        expr: |
+          max by (job) (outbox_relay_pending_rows - outbox_relay_slow_lane_rows) > 1000
+          > 120 * sum by (job) (rate(outbox_relay_dispatch_total{outcome=~"sent|retry|failed"}[2m]))
+        for: 3m
+        labels: {severity: page}
+        annotations:
+          summary: The backlog is more than two minutes of work.
+          runbook: docs/runbook.md#outboxrelayfallingbehind
+
+      # The short window is quick on a busy outbox; the long one gathers enough rows on a quiet one.
+      - alert: OutboxRelayMostRowsFailing
+        expr: |
+          destination:outbox_relay_failed:increase10m > 4.5 > 0.5 * destination:outbox_relay_ended:increase10m
+          or destination:outbox_relay_failed:increase2h > 4.5 > 0.5 * destination:outbox_relay_ended:increase2h
+        for: 2m
+        labels: {severity: page}
+        annotations:
+          summary: More than half of the rows end as FAILED, dead tokens aside.
+          runbook: docs/runbook.md#outboxrelaymostrowsfailing
+
+      # Tickets: delivery goes on.
+
+      - alert: OutboxRelaySomeRowsFailing
+        expr: destination:outbox_relay_failed:increase2h > 2.5 > 0.01 * destination:outbox_relay_ended:increase2h
+        for: 10m
+        labels: {severity: ticket}
+        annotations:
+          summary: More than 1 % of the rows end as FAILED, dead tokens aside.
+          runbook: docs/runbook.md#outboxrelaysomerowsfailing
+
+      - alert: OutboxRelayRecipientsUnreachable
+        expr: destination:outbox_relay_unreachable:increase2h > 7.5 > 0.75 * destination:outbox_relay_ended:increase2h
+        for: 10m
+        labels: {severity: ticket}
+        annotations:
+          summary: More than three quarters of the rows have a dead token or none.
+          runbook: docs/runbook.md#outboxrelayrecipientsunreachable
+
+      - alert: OutboxRelayReplicaDown
+        expr: |
+          group by (job, instance) (up{job=~"outbox-relay.*"} == 0 or outbox_relay_database_up == 0)
+          and on (job) outbox_relay_database_up == 1
+        for: 10m
+        labels: {severity: ticket}
+        annotations:
+          summary: One relay is down or cut off from MySQL. The others deliver.
+          runbook: docs/runbook.md#outboxrelayreplicadown
+
+      - alert: OutboxRelayDestinationPaused
+        expr: outbox_relay_destination_paused == 1
+        for: 15m
+        labels: {severity: ticket}
+        annotations:
+          summary: A relay has kept a destination paused for 15 minutes.
+          runbook: docs/runbook.md#outboxrelaydestinationpaused
+
+      - alert: OutboxRelayBinlogLost
+        expr: outbox_relay_binlog_connected == 0 and outbox_relay_binlog_enabled == 1 and outbox_relay_database_up == 1
+        for: 10m
+        labels: {severity: ticket}
+        annotations:
+          summary: A relay cannot read the binlog. Its poller delivers.
+          runbook: docs/runbook.md#outboxrelaybinloglost
+
+      - alert: OutboxRelayBinlogLagging
+        expr: outbox_relay_replication_lag_seconds > 5 and outbox_relay_binlog_connected == 1
+        for: 10m
+        labels: {severity: ticket}
+        annotations:
+          summary: A relay's binlog stream is more than 5 s behind. Its poller delivers.
+          runbook: docs/runbook.md#outboxrelaybinloglagging
+
+      - alert: OutboxRelayBinlogMissingRows
+        expr: |
+          sum by (job) (increase(outbox_relay_binlog_missed_rows_total[2h])) > 2.5
+          > 0.25 * sum by (job) (destination:outbox_relay_ended:increase2h)
+        for: 10m
+        labels: {severity: ticket}
+        annotations:
+          summary: The binlog is connected, but the poller finds more than a quarter of the new rows.
+          runbook: docs/runbook.md#outboxrelaybinlogmissingrows
+
+      - alert: OutboxRelayRowsInSlowLane
+        expr: max by (job) (outbox_relay_slow_lane_rows) > 0
+        for: 15m
+        labels: {severity: ticket}
+        annotations:
+          summary: Rows have used up their quick retries and wait in the slow lane.
+          runbook: docs/runbook.md#outboxrelayrowsinslowlane
+
+      # One relay that finished its purge has cleaned the table for all.
+      - alert: OutboxRelayPurgeIncomplete
+        expr: min by (job) (outbox_relay_purge_incomplete) == 1
+        for: 30m
+        labels: {severity: ticket}
+        annotations:
+          summary: The last purge failed or left rows that are past retention.
+          runbook: docs/runbook.md#outboxrelaypurgeincomplete
