@@ -1,0 +1,11 @@
+//! The HTTP plumbing under the fake FCM and the webhook receiver.
+
+mod reply;
+mod script;
+mod server;
+mod tls;
+
+pub use reply::{Gate, Reply};
+pub(crate) use script::Script;
+pub use server::{HttpRequest, HttpServer};
+pub use tls::TestCertificate;

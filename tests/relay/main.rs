@@ -1,0 +1,4 @@
+//! The end-to-end tests: the real binary between a real MySQL and the fakes of `testkit`.
+
+#[allow(dead_code, reason = "until the tests that use it have landed")]
+mod support;
