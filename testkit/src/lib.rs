@@ -23,6 +23,7 @@
 
 mod background;
 mod cleanup;
+pub mod demo;
 mod fcm;
 mod http;
 mod mysql;
