@@ -1,0 +1,130 @@
+//! Reads TOML so that every error names the key, and the line or the environment variable.
+//!
+//! No error quotes a line of the file: it may hold a password.
+
+use std::{ffi::OsString, ops::Range, path::Path};
+
+use anyhow::{Context, anyhow, bail};
+use serde::de::DeserializeOwned;
+use toml::{
+    Spanned,
+    de::{DeTable, DeValue, Deserializer},
+};
+
+const PREFIX: &str = "OUTBOX_RELAY_";
+
+/// A UTF-8 file's text, without the byte order mark that some editors add.
+pub fn read_text(path: &Path) -> anyhow::Result<String> {
+    let bytes = std::fs::read(path).with_context(|| format!("cannot read {}", path.display()))?;
+    let text =
+        String::from_utf8(bytes).map_err(|_| anyhow!("{} is not UTF-8 text; save it as UTF-8", path.display()))?;
+    Ok(text.trim_start_matches('\u{feff}').to_owned())
+}
+
+pub fn read_toml<T: DeserializeOwned>(path: &Path) -> anyhow::Result<T> {
+    read_toml_with_overrides(path, [])
+}
+
+pub fn read_toml_with_overrides<T: DeserializeOwned>(
+    path: &Path,
+    environment: impl IntoIterator<Item = (OsString, OsString)>,
+) -> anyhow::Result<T> {
+    let text = read_text(path)?;
+    let overrides = overrides(environment)?;
+    // An override's span lies past the file's end, by its position in `overrides`.
+    let first_override = text.len() + 1;
+    let place = |span: Option<Range<usize>>| match span.map(|span| span.start) {
+        Some(start) if start >= first_override => overrides[start - first_override].variable.clone(),
+        Some(start) => format!("{}, line {}", path.display(), line_of(&text, start)),
+        None => path.display().to_string(),
+    };
+
+    let mut document = DeTable::parse(&text).map_err(|error| {
+        let key = error.span().and_then(|span| key_on_line(&text, span.start)).map(|key| format!("{key}: "));
+        anyhow!("{}: {}not valid TOML: {}", place(error.span()), key.unwrap_or_default(), error.message())
+    })?;
+    for (index, entry) in overrides.iter().enumerate() {
+        entry.apply(document.get_mut(), first_override + index..first_override + index)?;
+    }
+    serde_path_to_error::deserialize(Deserializer::from(document)).map_err(|error| {
+        let key = if error.path().iter().len() == 0 { String::new() } else { format!("{}: ", error.path()) };
+        anyhow!("{}: {key}{}", place(error.inner().span()), error.inner().message())
+    })
+}
+
+fn line_of(text: &str, offset: usize) -> usize {
+    text.bytes().take(offset).filter(|byte| *byte == b'\n').count() + 1
+}
+
+fn key_on_line(text: &str, offset: usize) -> Option<&str> {
+    let key = text.lines().nth(line_of(text, offset) - 1)?.split_once('=')?.0.trim();
+    key.chars().all(|c| c.is_ascii_alphanumeric() || "_-.".contains(c)).then_some(key)
+}
+
+struct Override {
+    variable: String,
+    value: String,
+}
+
+/// Only names with a section count: Kubernetes sets OUTBOX_RELAY_PORT and the like for a Service.
+fn overrides(environment: impl IntoIterator<Item = (OsString, OsString)>) -> anyhow::Result<Vec<Override>> {
+    let mut found = Vec::new();
+    for (name, value) in environment {
+        let Some(variable) = name.to_str().filter(|name| name.starts_with(PREFIX) && name.contains("__")) else {
+            continue;
+        };
+        let mut value = value.into_string().map_err(|_| anyhow!("{variable} is not UTF-8 text"))?;
+        if variable.ends_with("_FILE") || variable.ends_with("__TEMPLATES") {
+            // Unlike a path in the file, this one is relative to the working directory.
+            value = std::path::absolute(&value).with_context(|| variable.to_owned())?.display().to_string();
+        }
+        found.push(Override { variable: variable.to_owned(), value });
+    }
+    Ok(found)
+}
+
+impl Override {
+    fn apply<'a>(&'a self, mut table: &mut DeTable<'a>, span: Range<usize>) -> anyhow::Result<()> {
+        let mut parts = self.variable[PREFIX.len()..].split("__").peekable();
+        let mut names_a_kind = false;
+        while let Some(part) = parts.next() {
+            let existing = table.keys().find(|key| key.get_ref().eq_ignore_ascii_case(part)).cloned();
+            let name = if names_a_kind { part.to_owned() } else { part.to_lowercase() };
+            names_a_kind = name == "kinds";
+            let key = existing.unwrap_or_else(|| Spanned::new(span.clone(), name.into()));
+            if parts.peek().is_none() {
+                table.insert(key, respan(self.parsed(), &span));
+                break;
+            }
+            let section =
+                table.entry(key).or_insert_with(|| Spanned::new(span.clone(), DeValue::Table(DeTable::new())));
+            let DeValue::Table(section) = section.get_mut() else {
+                bail!("{}: {} is a key, not a section", self.variable, part.to_lowercase());
+            };
+            table = section;
+        }
+        Ok(())
+    }
+
+    /// A TOML value if it reads as one, else the text as it is.
+    fn parsed(&self) -> DeValue<'_> {
+        DeValue::parse(self.value.trim())
+            .map_or_else(|_| DeValue::String(self.value.as_str().into()), Spanned::into_inner)
+    }
+}
+
+fn respan<'a>(value: DeValue<'a>, span: &Range<usize>) -> Spanned<DeValue<'a>> {
+    let value = match value {
+        DeValue::Array(items) => {
+            DeValue::Array(items.into_iter().map(|item| respan(item.into_inner(), span)).collect())
+        }
+        DeValue::Table(entries) => DeValue::Table(
+            entries
+                .into_iter()
+                .map(|(key, item)| (Spanned::new(span.clone(), key.into_inner()), respan(item.into_inner(), span)))
+                .collect(),
+        ),
+        scalar => scalar,
+    };
+    Spanned::new(span.clone(), value)
+}

@@ -1,0 +1,467 @@
+//! The configuration's keys and defaults. `docs/configuration.md` describes them.
+
+mod file;
+mod rules;
+mod values;
+
+use std::{
+    collections::BTreeMap,
+    net::SocketAddr,
+    num::{NonZeroU32, NonZeroUsize},
+    path::{Path, PathBuf},
+    time::Duration,
+};
+
+use anyhow::Context;
+use chrono_tz::Tz;
+use secrecy::SecretString;
+use serde::Deserialize;
+
+pub use self::{
+    file::{read_text, read_toml},
+    values::{Schedule, Span},
+};
+use crate::row::{Policies, Policy, Status};
+
+#[derive(Debug, Clone, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Config {
+    pub database: Database,
+    #[serde(default)]
+    pub outbox: Outbox,
+    #[serde(default)]
+    pub message: Message,
+    pub fcm: Option<Fcm>,
+    #[serde(default)]
+    pub webhooks: BTreeMap<String, Webhook>,
+    pub stdout: Option<Stdout>,
+    #[serde(default)]
+    pub binlog: Binlog,
+    #[serde(default)]
+    pub poller: Poller,
+    #[serde(default)]
+    pub retry: Retry,
+    #[serde(default)]
+    pub dispatch: Dispatch,
+    /// Absent, nothing is ever deleted.
+    pub retention: Option<Retention>,
+    pub acks: Option<Acks>,
+    #[serde(default)]
+    pub http: Http,
+    #[serde(default)]
+    pub log: Log,
+}
+
+impl Config {
+    /// Reads the file, lays the environment over it, and checks the keys against each other.
+    pub fn load(path: &Path) -> anyhow::Result<Self> {
+        let mut config: Self = file::read_toml_with_overrides(path, std::env::vars_os())?;
+        config.anchor_paths(path.parent().unwrap_or(Path::new("")));
+        rules::check(&config).with_context(|| path.display().to_string())?;
+        Ok(config)
+    }
+
+    fn anchor_paths(&mut self, folder: &Path) {
+        let mut paths =
+            vec![&mut self.database.url_file, &mut self.database.password_file, &mut self.message.templates];
+        paths.extend(self.fcm.iter_mut().flat_map(|fcm| [&mut fcm.credentials_file, &mut fcm.ca_file]));
+        paths.extend(self.webhooks.values_mut().flat_map(|hook| [&mut hook.secrets_file, &mut hook.ca_file]));
+        paths.extend(self.acks.iter_mut().map(|acks| &mut acks.secrets_file));
+        for path in paths.into_iter().flatten() {
+            *path = folder.join(&*path);
+        }
+    }
+
+    /// The names that rows can be routed to.
+    pub fn destination_names(&self) -> Vec<&str> {
+        let built_in = [self.fcm.as_ref().map(|_| "fcm"), self.stdout.as_ref().map(|_| "stdout")];
+        built_in.into_iter().flatten().chain(self.webhooks.keys().map(String::as_str)).collect()
+    }
+
+    /// Where a row goes that names no destination.
+    pub fn default_destination(&self) -> &str {
+        match (&self.dispatch.destination, self.destination_names().as_slice()) {
+            (Some(name), _) => name,
+            (None, [only]) => only,
+            (None, _) => "default",
+        }
+    }
+}
+
+#[derive(Debug, Clone, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Database {
+    pub url: Option<SecretString>,
+    pub url_file: Option<PathBuf>,
+    pub password_file: Option<PathBuf>,
+    #[serde(deserialize_with = "values::zone")]
+    pub time_zone: Tz,
+    #[serde(default = "Span::seconds::<10>")]
+    pub timeout: Span,
+}
+
+#[derive(Debug, Clone, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Outbox {
+    pub table: String,
+    /// Absent, the table is the relay's own.
+    pub columns: Option<Columns>,
+    pub statuses: Statuses,
+}
+
+impl Default for Outbox {
+    fn default() -> Self {
+        Self { table: "outbox".into(), columns: None, statuses: Statuses::default() }
+    }
+}
+
+impl Outbox {
+    pub fn is_own_table(&self) -> bool {
+        self.columns.is_none()
+    }
+
+    pub fn columns(&self) -> Columns {
+        self.columns.clone().unwrap_or_else(|| Columns {
+            deliver_at: Some("deliver_at".into()),
+            expires_at: Some("expires_at".into()),
+            destination: Some("destination".into()),
+            ordering_key: Some("pending_key".into()),
+            key_leased: Some("key_leased".into()),
+            ..Columns::default()
+        })
+    }
+}
+
+#[derive(Debug, Clone, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Columns {
+    pub id: String,
+    pub status: String,
+    pub retry_count: String,
+    pub next_retry_at: String,
+    pub last_error: String,
+    pub created_at: String,
+    pub updated_at: String,
+    pub deliver_at: Option<String>,
+    pub expires_at: Option<String>,
+    pub destination: Option<String>,
+    pub ordering_key: Option<String>,
+    pub key_leased: Option<String>,
+}
+
+impl Default for Columns {
+    fn default() -> Self {
+        Self {
+            id: "id".into(),
+            status: "status".into(),
+            retry_count: "retry_count".into(),
+            next_retry_at: "next_retry_at".into(),
+            last_error: "last_error".into(),
+            created_at: "created_at".into(),
+            updated_at: "updated_at".into(),
+            deliver_at: None,
+            expires_at: None,
+            destination: None,
+            ordering_key: None,
+            key_leased: None,
+        }
+    }
+}
+
+#[derive(Debug, Clone, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Statuses {
+    pub pending: String,
+    pub sent: String,
+    pub failed: String,
+    pub expired: String,
+}
+
+impl Default for Statuses {
+    fn default() -> Self {
+        Self { pending: "PENDING".into(), sent: "SENT".into(), failed: "FAILED".into(), expired: "EXPIRED".into() }
+    }
+}
+
+impl Statuses {
+    pub fn word(&self, status: Status) -> &str {
+        match status {
+            Status::Pending => &self.pending,
+            Status::Sent => &self.sent,
+            Status::Failed => &self.failed,
+            Status::Expired => &self.expired,
+        }
+    }
+}
+
+#[derive(Debug, Clone, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Message {
+    pub load: Option<String>,
+    pub templates: Option<PathBuf>,
+    pub single_line: Vec<String>,
+    pub json_columns: Vec<String>,
+    pub max_bytes: usize,
+    pub id_prefix: String,
+}
+
+impl Default for Message {
+    fn default() -> Self {
+        Self {
+            load: None,
+            templates: None,
+            single_line: Vec::new(),
+            json_columns: Vec::new(),
+            max_bytes: 1 << 20,
+            id_prefix: String::new(),
+        }
+    }
+}
+
+#[derive(Debug, Clone, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Fcm {
+    pub credentials_file: Option<PathBuf>,
+    pub endpoint: String,
+    pub ca_file: Option<PathBuf>,
+    pub priority: Priority,
+    pub min_ttl: Span,
+    pub clear_token: Option<String>,
+    pub check_interval: Span,
+}
+
+impl Default for Fcm {
+    fn default() -> Self {
+        Self {
+            credentials_file: None,
+            endpoint: "https://fcm.googleapis.com".into(),
+            ca_file: None,
+            priority: Priority::High,
+            min_ttl: Span::seconds::<0>(),
+            clear_token: None,
+            check_interval: Span::seconds::<180>(),
+        }
+    }
+}
+
+#[derive(Debug, Clone, Copy, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Priority {
+    High,
+    Normal,
+}
+
+#[derive(Debug, Clone, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Webhook {
+    pub url: Option<SecretString>,
+    #[serde(deserialize_with = "values::secrets")]
+    pub secrets: Vec<SecretString>,
+    pub secrets_file: Option<PathBuf>,
+    pub ca_file: Option<PathBuf>,
+}
+
+#[derive(Debug, Clone, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Stdout {}
+
+#[derive(Debug, Clone, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Binlog {
+    pub enabled: bool,
+}
+
+impl Default for Binlog {
+    fn default() -> Self {
+        Self { enabled: true }
+    }
+}
+
+#[derive(Debug, Clone, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Poller {
+    pub interval: Span,
+    pub head_start: Option<Span>,
+}
+
+impl Default for Poller {
+    fn default() -> Self {
+        Self { interval: Span::seconds::<1>(), head_start: None }
+    }
+}
+
+impl Config {
+    /// An application's table gets no head start unless asked: it would send scheduled rows early.
+    pub fn head_start(&self) -> Duration {
+        let default = if self.outbox.is_own_table() { Span::seconds::<60>() } else { Span::seconds::<0>() };
+        *self.poller.head_start.unwrap_or(default)
+    }
+}
+
+#[derive(Debug, Clone, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Retry {
+    pub backoff: Vec<Span>,
+    pub ttl: Span,
+    pub slow_lane: Span,
+    pub kinds: BTreeMap<String, KindRetry>,
+}
+
+/// What a kind leaves out, it takes from `[retry]`.
+#[derive(Debug, Clone, Default, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct KindRetry {
+    pub backoff: Option<Vec<Span>>,
+    pub ttl: Option<Span>,
+    pub slow_lane: Option<Span>,
+}
+
+impl Default for Retry {
+    fn default() -> Self {
+        Self {
+            backoff: vec![Span::seconds::<30>(), Span::seconds::<120>(), Span::seconds::<300>()],
+            ttl: Span::seconds::<600>(),
+            slow_lane: Span::seconds::<0>(),
+            kinds: BTreeMap::new(),
+        }
+    }
+}
+
+impl Retry {
+    pub fn policies(&self) -> Policies {
+        let policy = |kind: &KindRetry| Policy {
+            backoff: kind.backoff.as_ref().unwrap_or(&self.backoff).iter().map(|step| **step).collect(),
+            ttl: *kind.ttl.unwrap_or(self.ttl),
+            slow_lane: Some(*kind.slow_lane.unwrap_or(self.slow_lane)).filter(|interval| !interval.is_zero()),
+        };
+        let by_kind = self.kinds.iter().map(|(name, kind)| (name.clone(), policy(kind))).collect();
+        Policies::new(policy(&KindRetry::default()), by_kind)
+    }
+}
+
+#[derive(Debug, Clone, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Dispatch {
+    pub destination: Option<String>,
+    pub timeout: Span,
+    pub lease: Span,
+    pub rate_limit: u32,
+    pub max_in_flight: NonZeroUsize,
+    pub drain: Span,
+}
+
+impl Default for Dispatch {
+    fn default() -> Self {
+        Self {
+            destination: None,
+            timeout: Span::seconds::<15>(),
+            lease: Span::seconds::<45>(),
+            rate_limit: 10_000,
+            max_in_flight: const { NonZeroUsize::new(1500).unwrap() },
+            drain: Span::seconds::<20>(),
+        }
+    }
+}
+
+#[derive(Debug, Clone, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Retention {
+    /// Absent, only the `purge` command deletes.
+    pub schedule: Option<Schedule>,
+    /// Absent, the schedule is in `database.time_zone`.
+    #[serde(deserialize_with = "values::some_zone")]
+    pub time_zone: Option<Tz>,
+    pub sent: Span,
+    pub failed: Span,
+    pub batch_size: NonZeroUsize,
+    pub max_batches: usize,
+}
+
+impl Default for Retention {
+    fn default() -> Self {
+        Self {
+            schedule: None,
+            time_zone: None,
+            sent: Span::seconds::<{ 7 * 86_400 }>(),
+            failed: Span::seconds::<{ 30 * 86_400 }>(),
+            batch_size: const { NonZeroUsize::new(500).unwrap() },
+            max_batches: 0,
+        }
+    }
+}
+
+#[derive(Debug, Clone, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Acks {
+    pub listen: SocketAddr,
+    #[serde(deserialize_with = "values::secrets")]
+    pub secrets: Vec<SecretString>,
+    pub secrets_file: Option<PathBuf>,
+    pub table: String,
+    pub allowed_origins: Vec<String>,
+    pub rate_limit: NonZeroU32,
+}
+
+impl Default for Acks {
+    fn default() -> Self {
+        Self {
+            listen: ([127, 0, 0, 1], 9465).into(),
+            secrets: Vec::new(),
+            secrets_file: None,
+            table: "outbox_receipts".into(),
+            allowed_origins: Vec::new(),
+            rate_limit: const { NonZeroU32::new(20_000).unwrap() },
+        }
+    }
+}
+
+#[derive(Debug, Clone, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Http {
+    pub listen: SocketAddr,
+}
+
+impl Default for Http {
+    fn default() -> Self {
+        Self { listen: ([127, 0, 0, 1], 9464).into() }
+    }
+}
+
+#[derive(Debug, Clone, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Log {
+    pub format: LogFormat,
+    pub level: LogLevel,
+}
+
+#[derive(Debug, Clone, Copy, Default, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum LogFormat {
+    #[default]
+    Text,
+    Json,
+}
+
+#[derive(Debug, Clone, Copy, Default, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum LogLevel {
+    Error,
+    Warn,
+    #[default]
+    Info,
+    Debug,
+}
+
+/// The secrets listed under `{section}.secrets`, or one a line in `{section}.secrets_file`.
+pub fn secrets(section: &str, listed: &[SecretString], file: Option<&Path>) -> anyhow::Result<Vec<SecretString>> {
+    let mut secrets = listed.to_vec();
+    if let Some(file) = file {
+        let text = read_text(file).with_context(|| format!("{section}.secrets_file"))?;
+        secrets.extend(text.lines().map(str::trim).filter(|line| !line.is_empty()).map(SecretString::from));
+    }
+    anyhow::ensure!(
+        !secrets.is_empty(),
+        "{section}.secrets is empty; list a secret there, or set {section}.secrets_file"
+    );
+    Ok(secrets)
+}

@@ -1,0 +1,70 @@
+//! What the keys must satisfy together.
+
+use anyhow::ensure;
+
+use super::Config;
+use crate::row::Status;
+
+pub fn check(config: &Config) -> anyhow::Result<()> {
+    spans(config)?;
+    destinations(config)?;
+
+    let word = |status| config.outbox.statuses.word(status).to_lowercase();
+    ensure!(
+        Status::ENDED.iter().all(|ended| word(*ended) != word(Status::Pending))
+            && word(Status::Sent) != word(Status::Failed)
+            && word(Status::Sent) != word(Status::Expired),
+        "outbox.statuses: only `failed` and `expired` may share a word; give the others their own"
+    );
+    ensure!(
+        config.message.id_prefix.chars().all(|c| c.is_ascii_alphanumeric() || "_-".contains(c)),
+        "message.id_prefix may hold only letters, digits, `_` and `-`"
+    );
+    Ok(())
+}
+
+fn spans(config: &Config) -> anyhow::Result<()> {
+    let dispatch = &config.dispatch;
+    let mut positive = vec![
+        ("database.timeout".to_owned(), config.database.timeout),
+        ("poller.interval".to_owned(), config.poller.interval),
+        ("retry.ttl".to_owned(), config.retry.ttl),
+        ("dispatch.timeout".to_owned(), dispatch.timeout),
+    ];
+    positive.extend(config.fcm.iter().map(|fcm| ("fcm.check_interval".to_owned(), fcm.check_interval)));
+    positive.extend(
+        config.retry.kinds.iter().filter_map(|(name, kind)| Some((format!("retry.kinds.{name}.ttl"), kind.ttl?))),
+    );
+    for (key, span) in positive {
+        ensure!(!span.is_zero(), "{key} must be longer than 0");
+    }
+    ensure!(
+        dispatch.lease > dispatch.timeout,
+        "dispatch.lease ({}) must exceed dispatch.timeout ({}), or a row could be claimed again while it is being sent",
+        dispatch.lease,
+        dispatch.timeout
+    );
+    Ok(())
+}
+
+fn destinations(config: &Config) -> anyhow::Result<()> {
+    let names = config.destination_names();
+    ensure!(!names.is_empty(), "no destination is configured; add an [fcm], [webhooks.default] or [stdout] section");
+    for (index, name) in names.iter().enumerate() {
+        ensure!(
+            !name.is_empty() && !names[..index].iter().any(|earlier| earlier.eq_ignore_ascii_case(name)),
+            "webhooks.{name}: that name is empty or taken by another destination; choose another"
+        );
+    }
+    ensure!(
+        names.contains(&config.default_destination()),
+        "set dispatch.destination to where rows go that name no destination: one of {}",
+        names.join(", ")
+    );
+    ensure!(
+        names.len() == 1 || config.outbox.columns().destination.is_some(),
+        "several destinations are configured ({}), but no column chooses among them; set outbox.columns.destination",
+        names.join(", ")
+    );
+    Ok(())
+}

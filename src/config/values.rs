@@ -1,0 +1,88 @@
+//! The value types of the configuration, each with an error that says how to write it.
+
+use std::{fmt, ops::Deref, time::Duration};
+
+use chrono_tz::Tz;
+use secrecy::SecretString;
+use serde::{Deserialize, Deserializer, de::Error};
+
+/// Keeps every sum of a time and a span far from overflow.
+const LONGEST_SPAN: Duration = Duration::from_secs(10 * 366 * 86_400);
+
+/// A duration written as `"1m30s"`, or as a bare 0.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Span(Duration);
+
+impl Span {
+    pub const fn seconds<const N: u64>() -> Self {
+        Self(Duration::from_secs(N))
+    }
+}
+
+impl Deref for Span {
+    type Target = Duration;
+
+    fn deref(&self) -> &Duration {
+        &self.0
+    }
+}
+
+impl fmt::Display for Span {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        humantime::format_duration(self.0).fmt(f)
+    }
+}
+
+impl std::str::FromStr for Span {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        // humantime reads "5M" as five months, which nobody who writes it here means.
+        let months = text.split(|c: char| !c.is_alphabetic()).any(|unit| unit == "M");
+        match humantime::parse_duration(text.trim()) {
+            Ok(duration) if duration > LONGEST_SPAN => Err(format!("{text:?} is too long; the limit is 10 years")),
+            Ok(duration) if !months => Ok(Self(duration)),
+            _ => Err(format!(r#"{text:?} is not a duration; write it as "500ms", "30s", "5m", "24h" or "7d""#)),
+        }
+    }
+}
+
+impl<'de> Deserialize<'de> for Span {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        match toml::Value::deserialize(deserializer)? {
+            toml::Value::String(text) => text.parse(),
+            other => other.to_string().parse(),
+        }
+        .map_err(D::Error::custom)
+    }
+}
+
+/// A cron expression.
+#[derive(Debug, Clone)]
+pub struct Schedule(pub croner::Cron);
+
+impl<'de> Deserialize<'de> for Schedule {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        let text = String::deserialize(deserializer)?;
+        text.parse().map(Self).map_err(|error| {
+            D::Error::custom(format!(r#"{text:?} is not a cron expression ({error}); "0 4 * * *" is 04:00 every day"#))
+        })
+    }
+}
+
+pub fn zone<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Tz, D::Error> {
+    let text = String::deserialize(deserializer)?;
+    text.trim().parse().map_err(|_| {
+        D::Error::custom(format!(r#"{text:?} is not a time zone; use an IANA name such as "Asia/Seoul" or "UTC""#))
+    })
+}
+
+pub fn some_zone<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<Tz>, D::Error> {
+    zone(deserializer).map(Some)
+}
+
+/// Serde's own error for a string where a list belongs would quote the secret.
+pub fn secrets<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<SecretString>, D::Error> {
+    Vec::deserialize(deserializer)
+        .map_err(|_| D::Error::custom(r#"expected a list of strings, such as ["first", "second"]"#))
+}

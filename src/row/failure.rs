@@ -1,0 +1,131 @@
+//! Why an attempt did not deliver, and whose fault that is.
+
+use std::{fmt, time::Duration};
+
+macro_rules! causes {
+    ($($(#[$doc:meta])* $name:ident = $code:literal,)*) => {
+        /// The stable code that starts `last_error` and labels `failures_total`.
+        #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+        pub enum Cause { $($(#[$doc])* $name,)* }
+
+        impl Cause {
+            pub const ALL: &[Cause] = &[$(Cause::$name,)*];
+
+            pub fn code(self) -> &'static str {
+                match self { $(Cause::$name => $code,)* }
+            }
+        }
+    };
+}
+
+causes! {
+    /// FCM says that the token is dead.
+    Unregistered = "UNREGISTERED",
+    /// The token belongs to another Firebase project than the key.
+    SenderIdMismatch = "SENDER_ID_MISMATCH",
+    /// FCM refused the token or the message as malformed.
+    InvalidArgument = "INVALID_ARGUMENT",
+    /// The project's APNs or web push credentials failed.
+    ThirdPartyAuth = "THIRD_PARTY_AUTH_ERROR",
+    /// One device's message rate is used up.
+    QuotaExceeded = "QUOTA_EXCEEDED",
+    /// The destination asks every sender to slow down.
+    RateLimited = "RATE_LIMITED",
+    /// The destination answered 500.
+    Internal = "INTERNAL",
+    /// The destination answered another 5xx.
+    Unavailable = "UNAVAILABLE",
+    /// No reply came within `dispatch.timeout`.
+    Timeout = "TIMEOUT",
+    /// The connection failed.
+    Transport = "TRANSPORT",
+    /// The destination or its token service refused the relay's credentials.
+    Credentials = "CREDENTIALS",
+    /// The URL or the project does not exist, or redirects.
+    WrongUrl = "WRONG_URL",
+    /// The destination answered another 4xx.
+    Rejected = "REJECTED",
+    /// The recipient's token is NULL or empty.
+    NoToken = "NO_TOKEN",
+    /// The recipient registered a new token while the old one was being tried.
+    TokenChanged = "TOKEN_CHANGED",
+    /// The row's values do not make a message, or make one that is too large.
+    BadMessage = "BAD_MESSAGE",
+    /// The load query returned nothing for the row.
+    NotLoaded = "NOT_LOADED",
+    /// The load query failed.
+    LoadFailed = "LOAD_FAILED",
+    /// The row's kind has no template.
+    NoTemplate = "NO_TEMPLATE",
+    /// The row names a destination that is not configured.
+    NoDestination = "NO_DESTINATION",
+    /// A new row's `created_at` is off by a whole zone offset.
+    ZoneMismatch = "ZONE_MISMATCH",
+    /// The row waits for an earlier row with its ordering key.
+    Blocked = "BLOCKED",
+    /// The row was claimed, but its send could not start.
+    NotStarted = "NOT_STARTED",
+    /// The TTL ended.
+    Expired = "EXPIRED",
+    /// An operator ended the row.
+    Cancelled = "CANCELLED",
+}
+
+impl Cause {
+    /// The cause that a stored `last_error` starts with, if the relay wrote it.
+    pub fn of(last_error: &str) -> Option<Self> {
+        let code = last_error.split([':', ' ']).next()?;
+        Self::ALL.iter().copied().find(|cause| cause.code() == code)
+    }
+
+    pub fn because(self, fault: Fault, detail: impl Into<String>) -> Failure {
+        Failure { fault, cause: self, detail: detail.into(), retry_after: None }
+    }
+}
+
+impl fmt::Display for Cause {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.code())
+    }
+}
+
+/// Whose fault a failure is, which decides what becomes of the row.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Fault {
+    /// Another try may work. It spends a retry.
+    Transient,
+    /// As `Transient`, but the reply shows that the destination itself works.
+    Recipient,
+    /// The row can never be delivered.
+    Permanent,
+    /// The token can never be delivered to, and is to be cleared.
+    DeadToken,
+    /// Nothing can be delivered to this destination for now.
+    Destination,
+    /// The row's or the destination's: only other rows' results can tell.
+    Unproven,
+    /// The row waits for someone to mend the configuration.
+    Configuration,
+    /// The row can go again at once.
+    Nobody,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
+#[error("{cause}: {detail}")]
+pub struct Failure {
+    pub fault: Fault,
+    pub cause: Cause,
+    /// For people. It never holds a token, a secret or message text.
+    pub detail: String,
+    pub retry_after: Option<Duration>,
+}
+
+impl Failure {
+    pub fn retry_after(self, retry_after: Option<Duration>) -> Self {
+        Self { retry_after, ..self }
+    }
+
+    pub fn blame(self, fault: Fault) -> Self {
+        Self { fault, ..self }
+    }
+}

@@ -1,0 +1,168 @@
+//! What becomes of a row after an attempt.
+
+use std::{collections::HashMap, time::Duration};
+
+use super::{Cause, Failure, Fault, Row, Status, Time, between};
+
+/// Follows the code in `last_error` once the quick retries are used up.
+pub const SLOW_LANE_MARK: &str = " (slow lane)";
+
+const JITTER: f64 = 0.2;
+/// Jitter brings no try closer to the TTL's end than this, so that it can still start in time.
+const EXPIRY_MARGIN: Duration = Duration::from_secs(2);
+const SHORTEST_HAND_BACK: Duration = Duration::from_secs(1);
+const LONGEST_HAND_BACK: Duration = Duration::from_secs(30);
+
+pub type Outcome = Result<(), Failure>;
+
+#[derive(Debug, Clone)]
+pub struct Policy {
+    pub backoff: Vec<Duration>,
+    /// The interval of further retries once `backoff` is used up.
+    pub slow_lane: Option<Duration>,
+    pub ttl: Duration,
+}
+
+#[derive(Debug, Clone)]
+pub struct Policies {
+    default: Policy,
+    by_kind: HashMap<String, Policy>,
+    /// A claim does not know a row's kind yet, so it goes by these two.
+    pub longest_ttl: Duration,
+    pub fewest_retries: usize,
+}
+
+impl Policies {
+    pub fn new(default: Policy, by_kind: HashMap<String, Policy>) -> Self {
+        let longest_ttl = by_kind.values().map(|policy| policy.ttl).fold(default.ttl, Duration::max);
+        let fewest_retries =
+            by_kind.values().map(|policy| policy.backoff.len()).fold(default.backoff.len(), usize::min);
+        Self { default, by_kind, longest_ttl, fewest_retries }
+    }
+
+    pub fn of(&self, kind: Option<&str>) -> &Policy {
+        kind.and_then(|kind| self.by_kind.get(kind)).unwrap_or(&self.default)
+    }
+}
+
+/// New values for a row's state columns.
+#[derive(Debug, Clone, PartialEq)]
+pub struct Change {
+    pub status: Status,
+    pub retry_count: u32,
+    /// `None` leaves the column, and so its index, alone.
+    pub next_retry_at: Option<Time>,
+    pub last_error: Option<String>,
+}
+
+impl Change {
+    pub fn ended(row: &Row, status: Status, last_error: Option<String>) -> Self {
+        Self { status, retry_count: row.retry_count, next_retry_at: None, last_error }
+    }
+
+    /// Stays PENDING and spends no retry.
+    pub fn waiting(row: &Row, until: Option<Time>, last_error: Option<String>) -> Self {
+        Self { status: Status::Pending, retry_count: row.retry_count, next_retry_at: until, last_error }
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Disposition {
+    Sent,
+    Retry,
+    Failed,
+    Expired,
+    HandedBack,
+    Held,
+}
+
+impl Disposition {
+    pub const ALL: [Self; 6] = [Self::Sent, Self::Retry, Self::Failed, Self::Expired, Self::HandedBack, Self::Held];
+
+    pub fn label(self) -> &'static str {
+        match self {
+            Self::Sent => "sent",
+            Self::Retry => "retry",
+            Self::Failed => "failed",
+            Self::Expired => "expired",
+            Self::HandedBack => "handed_back",
+            Self::Held => "held",
+        }
+    }
+}
+
+#[derive(Debug, Clone, PartialEq)]
+pub struct Settlement {
+    pub disposition: Disposition,
+    pub cause: Option<Cause>,
+    pub change: Change,
+}
+
+impl Settlement {
+    /// The TTL ended before a send could start.
+    pub(super) fn expired(row: &Row) -> Self {
+        let last = match &row.last_error {
+            Some(last_error) => format!("; before that: {last_error}"),
+            None if row.is_unsettled() => "; the last try's outcome is unknown".to_owned(),
+            None => String::new(),
+        };
+        let last_error = format!("{}: the TTL ended{last}", Cause::Expired);
+        Self {
+            disposition: Disposition::Expired,
+            cause: Some(Cause::Expired),
+            change: Change::ended(row, Status::Expired, Some(last_error)),
+        }
+    }
+}
+
+/// `row` is as it was before its claim, and `luck` is uniform in `0.0..=1.0`.
+pub fn after_attempt(row: &Row, outcome: &Outcome, policy: &Policy, now: Time, luck: f64) -> Settlement {
+    let Err(failure) = outcome else {
+        return Settlement {
+            disposition: Disposition::Sent,
+            cause: None,
+            change: Change::ended(row, Status::Sent, None),
+        };
+    };
+    let expiry = row.expiry(policy.ttl);
+    let retries = row.retry_count as usize;
+    let asked_wait = failure.retry_after.unwrap_or_default();
+
+    let settle = |disposition, change| Settlement { disposition, cause: Some(failure.cause), change };
+    let fail = || settle(Disposition::Failed, Change::ended(row, Status::Failed, Some(failure.to_string())));
+    let wait = |until: Time, retries_spent: usize| {
+        let slow = policy.slow_lane.is_some() && retries_spent > policy.backoff.len();
+        let mark = if slow { SLOW_LANE_MARK } else { "" };
+        Change::waiting(row, Some(until), Some(format!("{}{mark}: {}", failure.cause, failure.detail)))
+    };
+    let hand_back =
+        |delay: Duration| settle(Disposition::HandedBack, wait((now + delay.max(asked_wait)).min(expiry), retries));
+
+    match failure.fault {
+        _ if failure.cause == Cause::Expired => Settlement::expired(row),
+        Fault::Permanent | Fault::DeadToken => fail(),
+        Fault::Nobody => hand_back(Duration::ZERO),
+        Fault::Destination => hand_back(SHORTEST_HAND_BACK),
+        // No pause holds these back, so they slow down as they age.
+        Fault::Unproven | Fault::Configuration => {
+            hand_back((between(row.start(), now) / 2).clamp(SHORTEST_HAND_BACK, LONGEST_HAND_BACK))
+        }
+        Fault::Transient | Fault::Recipient => {
+            let Some(step) = policy.backoff.get(retries).copied().or(policy.slow_lane) else {
+                return fail();
+            };
+            let planned = now + step.max(asked_wait);
+            if planned >= expiry {
+                let last_error =
+                    format!("{}: the next try would be past the TTL; before that: {failure}", Cause::Expired);
+                return settle(Disposition::Expired, Change::ended(row, Status::Expired, Some(last_error)));
+            }
+            let jittered = now + step.mul_f64(1.0 + JITTER * (2.0 * luck - 1.0)).max(asked_wait);
+            let due = jittered.min(planned.max(expiry - EXPIRY_MARGIN));
+            settle(
+                Disposition::Retry,
+                Change { retry_count: row.retry_count.saturating_add(1), ..wait(due, retries + 1) },
+            )
+        }
+    }
+}

@@ -1,0 +1,149 @@
+//! An outbox row and its life, as pure functions with no I/O.
+
+mod due;
+mod failure;
+mod life;
+mod source;
+mod zone;
+
+use std::{fmt, time::Duration};
+
+use chrono::{DateTime, Utc};
+
+pub use self::{
+    due::{Rules, Verdict},
+    failure::{Cause, Failure, Fault},
+    life::{Change, Disposition, Outcome, Policies, Policy, SLOW_LANE_MARK, Settlement, after_attempt},
+    source::Source,
+    zone::{Newness, format_offset, zone_offset},
+};
+
+/// An instant on the database's clock.
+pub type Time = DateTime<Utc>;
+
+/// The time from `earlier` to `later`, or zero if they are the other way round.
+pub fn between(earlier: Time, later: Time) -> Duration {
+    (later - earlier).to_std().unwrap_or_default()
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub enum RowId {
+    /// Wide enough for signed and unsigned BIGINT alike.
+    Integer(i128),
+    Text(Box<str>),
+    Binary(Box<[u8]>),
+}
+
+impl fmt::Display for RowId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Integer(id) => id.fmt(f),
+            Self::Text(id) => id.fmt(f),
+            Self::Binary(id) => hex::encode(id).fmt(f),
+        }
+    }
+}
+
+impl RowId {
+    /// The id for a log line or a terminal, where a text id must not start a new line.
+    pub fn printable(&self) -> impl fmt::Display {
+        fmt::from_fn(move |f| match self {
+            Self::Text(id) => write!(f, "{}", id.escape_debug()),
+            other => write!(f, "{other}"),
+        })
+    }
+}
+
+/// A value of the ordering key column, as MySQL sent it.
+#[derive(Debug, Clone, PartialEq, Eq, Hash)]
+pub struct OrderingKey(pub Vec<u8>);
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub enum Status {
+    Pending,
+    Sent,
+    Failed,
+    Expired,
+}
+
+impl Status {
+    pub const ALL: [Self; 4] = [Self::Pending, Self::Sent, Self::Failed, Self::Expired];
+    pub const ENDED: [Self; 3] = [Self::Sent, Self::Failed, Self::Expired];
+
+    pub fn label(self) -> &'static str {
+        match self {
+            Self::Pending => "pending",
+            Self::Sent => "sent",
+            Self::Failed => "failed",
+            Self::Expired => "expired",
+        }
+    }
+}
+
+/// How the relay came upon a row.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Trigger {
+    Binlog,
+    Poller,
+}
+
+impl Trigger {
+    pub const ALL: [Self; 2] = [Self::Binlog, Self::Poller];
+
+    pub fn label(self) -> &'static str {
+        match self {
+            Self::Binlog => "binlog",
+            Self::Poller => "poller",
+        }
+    }
+}
+
+/// The columns that the relay keeps its state in, as they were when read.
+#[derive(Debug, Clone, PartialEq)]
+pub struct Row {
+    pub id: RowId,
+    /// `None` for a word of the application's that the relay does not know.
+    pub status: Option<Status>,
+    pub retry_count: u32,
+    pub last_error: Option<String>,
+    /// `None` is due at once.
+    pub next_retry_at: Option<Time>,
+    pub created_at: Time,
+    pub updated_at: Option<Time>,
+    pub deliver_at: Option<Time>,
+    pub expires_at: Option<Time>,
+    pub destination: Option<String>,
+    pub ordering_key: Option<OrderingKey>,
+}
+
+impl Row {
+    pub fn cause(&self) -> Option<Cause> {
+        Cause::of(self.last_error.as_deref()?)
+    }
+
+    /// No relay has tried the row. A hold for its time zone is no try.
+    pub fn is_untouched(&self) -> bool {
+        self.retry_count == 0 && (self.last_error.is_none() || self.cause() == Some(Cause::ZoneMismatch))
+    }
+
+    /// A claim raises `retry_count` and clears `last_error`; a settle that leaves the row PENDING writes one.
+    pub fn is_unsettled(&self) -> bool {
+        self.status == Some(Status::Pending) && self.retry_count > 0 && self.last_error.is_none()
+    }
+
+    pub fn is_in_flight(&self, now: Time) -> bool {
+        self.is_unsettled() && self.next_retry_at.is_some_and(|lease_end| lease_end > now)
+    }
+
+    /// When the row could first have gone.
+    pub fn start(&self) -> Time {
+        self.deliver_at.map_or(self.created_at, |deliver_at| deliver_at.max(self.created_at))
+    }
+
+    pub fn expiry(&self, ttl: Duration) -> Time {
+        self.expires_at.unwrap_or_else(|| self.start() + ttl)
+    }
+}
+
+#[cfg(test)]
+mod tests;

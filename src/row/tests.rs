@@ -1,0 +1,203 @@
+use std::collections::HashMap;
+
+use chrono::TimeDelta;
+use proptest::{prelude::*, test_runner::RngSeed};
+
+use super::*;
+
+fn at(seconds: i64) -> Time {
+    Time::from_timestamp(1_800_000_000 + seconds, 0).unwrap()
+}
+
+fn new_row() -> Row {
+    Row {
+        id: RowId::Integer(1),
+        status: Some(Status::Pending),
+        retry_count: 0,
+        last_error: None,
+        next_retry_at: Some(at(60)),
+        created_at: at(0),
+        updated_at: Some(at(0)),
+        deliver_at: None,
+        expires_at: None,
+        destination: None,
+        ordering_key: None,
+    }
+}
+
+fn written_at(seconds: i64) -> Row {
+    Row { created_at: at(seconds), next_retry_at: Some(at(seconds + 60)), ..new_row() }
+}
+
+fn rental_policy() -> Policy {
+    Policy { backoff: [30, 120, 300].map(Duration::from_secs).into(), slow_lane: None, ttl: Duration::from_secs(600) }
+}
+
+fn rules(policy: Policy) -> Rules {
+    Rules {
+        zone: chrono_tz::Asia::Seoul,
+        head_start: Duration::from_secs(60),
+        lease: Duration::from_secs(45),
+        policies: Policies::new(policy, HashMap::new()),
+    }
+}
+
+fn apply(row: &Row, change: Change) -> Row {
+    Row {
+        status: Some(change.status),
+        retry_count: change.retry_count,
+        next_retry_at: change.next_retry_at.or(row.next_retry_at),
+        last_error: change.last_error,
+        ..row.clone()
+    }
+}
+
+fn failing(fault: Fault) -> Outcome {
+    Err(Cause::Unavailable.because(fault, "test"))
+}
+
+#[test]
+fn the_rental_schedule_retries_three_times_and_then_fails() {
+    let (mut row, mut now, mut tries) = (new_row(), at(0), Vec::new());
+    while row.status == Some(Status::Pending) {
+        tries.push(now);
+        row = apply(&row, after_attempt(&row, &failing(Fault::Transient), &rental_policy(), now, 0.5).change);
+        now = row.next_retry_at.unwrap();
+    }
+    assert_eq!(tries, [at(0), at(30), at(150), at(450)]);
+    assert_eq!((row.status, row.retry_count), (Some(Status::Failed), 3));
+}
+
+#[test]
+fn only_an_untouched_row_within_the_head_start_goes_early() {
+    let judge = |row| rules(rental_policy()).judge(&row, at(0), Newness::Unknown);
+    assert_eq!(judge(Row { next_retry_at: Some(at(61)), ..new_row() }), Verdict::Send);
+    assert_eq!(judge(Row { next_retry_at: Some(at(62)), ..new_row() }), Verdict::Leave(Some(at(62))));
+    assert_eq!(judge(Row { retry_count: 1, ..new_row() }), Verdict::Leave(Some(at(60))));
+    assert_eq!(judge(Row { last_error: Some("TIMEOUT".into()), ..new_row() }), Verdict::Leave(Some(at(60))));
+    assert_eq!(judge(Row { deliver_at: Some(at(5)), ..new_row() }), Verdict::Postpone(at(5)));
+}
+
+#[test]
+fn a_held_row_stays_until_the_zone_changes() {
+    let wrong = rules(rental_policy());
+    let row = written_at(-9 * 3600);
+    let Verdict::Settle(hold) = wrong.judge(&row, at(1), Newness::CommittedSince(at(0))) else { panic!("not held") };
+    let held = apply(&row, hold.change);
+    assert!(held.last_error.as_ref().unwrap().contains("-09:00"));
+    assert_eq!(wrong.judge(&held, at(5000), Newness::Unknown), Verdict::Leave(None));
+
+    let mended = Rules { zone: chrono_tz::UTC, ..wrong };
+    assert_eq!(mended.judge(&Row { last_error: held.last_error, ..new_row() }, at(5), Newness::Unknown), Verdict::Send);
+}
+
+#[test]
+fn an_old_row_that_a_poll_already_saw_is_not_taken_for_a_wrong_zone() {
+    let rules = rules(Policy { ttl: Duration::from_secs(86_400), ..rental_policy() });
+    let newness = (0..=3600).fold(Newness::Unknown, |newness, second| newness.after_poll(at(second), Some(at(60))));
+    assert_eq!(rules.judge(&new_row(), at(3600), newness), Verdict::Send);
+}
+
+/// What can happen to a claim: an outcome, or `None` for a crash.
+fn events() -> impl Strategy<Value = Vec<(Option<Outcome>, u64, f64)>> {
+    use Fault::*;
+    let faults = vec![
+        Transient,
+        Transient,
+        Transient,
+        Recipient,
+        Permanent,
+        DeadToken,
+        Destination,
+        Unproven,
+        Configuration,
+        Nobody,
+    ];
+    let failure = (prop::sample::select(faults), prop::option::weighted(0.2, 0..900_u64)).prop_map(|(fault, wait)| {
+        Err(Cause::Unavailable.because(fault, "test").retry_after(wait.map(Duration::from_secs)))
+    });
+    let outcome = prop_oneof![1 => Just(Some(Ok(()))), 3 => Just(None), 12 => failure.prop_map(Some)];
+    prop::collection::vec((outcome, 0..15_000_u64, 0.0..=1.0), 1..40)
+}
+
+fn policies() -> impl Strategy<Value = Policy> {
+    let seconds = |range: std::ops::Range<u64>| range.prop_map(Duration::from_secs);
+    (prop::collection::vec(seconds(1..300), 0..5), prop::option::of(seconds(1..300)), seconds(1..3000))
+        .prop_map(|(backoff, slow_lane, ttl)| Policy { backoff, slow_lane, ttl })
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), cases: 1000, failure_persistence: None, ..Default::default() })]
+
+    #[test]
+    fn any_life_keeps_the_promises(policy in policies(), events in events()) {
+        let rules = rules(policy.clone());
+        let (mut row, mut now) = (new_row(), at(0));
+        let expiry = row.expiry(policy.ttl);
+        for (outcome, millis, luck) in events {
+            match rules.judge(&row, now, Newness::Unknown) {
+                Verdict::Send => prop_assert!(now < expiry, "sent late"),
+                Verdict::Settle(settlement) => {
+                    prop_assert!(now >= expiry && settlement.change.status == Status::Expired, "expired early");
+                    break;
+                }
+                other => prop_assert!(false, "a due row got {other:?}"),
+            }
+
+            let leased = apply(&row, rules.lease(&row, now));
+            let just_before_the_end = now + rules.lease - Duration::from_micros(1);
+            prop_assert!(leased.is_in_flight(just_before_the_end));
+            prop_assert_eq!(rules.judge(&leased, just_before_the_end, Newness::Unknown), Verdict::Leave(leased.next_retry_at));
+            let Some(outcome) = outcome else {
+                (now, row) = (leased.next_retry_at.unwrap(), leased);
+                continue;
+            };
+
+            now += Duration::from_millis(millis);
+            let Settlement { disposition, change, .. } = after_attempt(&row, &outcome, &policy, now, luck);
+            let settled = apply(&leased, change);
+            let step = policy.backoff.get(row.retry_count as usize).copied().or(policy.slow_lane);
+            prop_assert_eq!(settled.retry_count, row.retry_count + u32::from(disposition == Disposition::Retry));
+            prop_assert_eq!(disposition == Disposition::Sent, outcome.is_ok());
+            prop_assert_eq!(settled.cause().is_none(), outcome.is_ok());
+            prop_assert!(!settled.is_unsettled());
+            let Err(failure) = outcome else { break };
+            let asked = failure.retry_after.unwrap_or_default();
+            let spends = matches!(failure.fault, Fault::Transient | Fault::Recipient);
+            let due = settled.next_retry_at.unwrap();
+            match disposition {
+                Disposition::Retry => {
+                    let (wait, step) = (between(now, due), step.unwrap());
+                    prop_assert!(spends && due < expiry && wait >= asked);
+                    prop_assert!(wait >= step.mul_f64(0.799) && wait <= step.mul_f64(1.201).max(asked));
+                }
+                Disposition::HandedBack => prop_assert!(!spends && due <= expiry && due >= (now + asked).min(expiry)),
+                Disposition::Failed => {
+                    prop_assert!(matches!(failure.fault, Fault::Permanent | Fault::DeadToken) || (spends && step.is_none()));
+                    break;
+                }
+                Disposition::Expired => {
+                    prop_assert!(spends && now + step.unwrap().max(asked) >= expiry);
+                    break;
+                }
+                Disposition::Sent | Disposition::Held => prop_assert!(false, "a failure got {disposition:?}"),
+            }
+            (now, row) = (due.max(now), settled);
+        }
+    }
+
+    #[test]
+    fn an_ended_row_is_never_claimed(status in prop::sample::select(Status::ENDED.to_vec()), now in -9000..9000_i64) {
+        let row = Row { status: Some(status), ..new_row() };
+        prop_assert_eq!(rules(rental_policy()).judge(&row, at(now), Newness::CommittedSince(at(now))), Verdict::Leave(None));
+    }
+
+    #[test]
+    fn a_new_row_is_held_exactly_when_it_is_off_by_a_zone_offset(quarters in -104..=104_i64, skew in -440..440_i64) {
+        let row = written_at(quarters * 900 + skew);
+        let expected = (quarters != 0 && skew.abs() <= 60).then(|| TimeDelta::minutes(quarters * 15));
+        prop_assert_eq!(Newness::CommittedSince(at(0)).zone_offset(&row, at(0)), expected);
+        let polled = Newness::Unknown.after_poll(at(0), None).after_poll(at(0), row.next_retry_at);
+        prop_assert_eq!(polled.zone_offset(&row, at(0)), expected);
+    }
+}
