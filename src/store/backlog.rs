@@ -1,0 +1,44 @@
+//! Counts the pending rows. Ended rows cost nothing, however many there are.
+
+use std::time::Duration;
+
+use super::{
+    Result, Store,
+    sql::{literal, time_literal},
+};
+use crate::row::{SLOW_LANE_MARK, Status, between};
+
+#[derive(Debug, Clone, Copy, Default)]
+pub struct Backlog {
+    /// Without the scheduled ones.
+    pub pending: u64,
+    pub oldest_age: Duration,
+    pub scheduled: u64,
+    pub slow_lane: u64,
+    pub held: u64,
+}
+
+impl Store {
+    pub async fn backlog(&self) -> Result<Backlog> {
+        let (table, now) = (self.table(), self.now());
+        let pending = format!("FROM {} WHERE {}", table.by_due_time(), table.is(Status::Pending));
+        let (created_at, last_error) = (&table.created_at, &table.last_error);
+        let (waits, start) = match &table.deliver_at {
+            Some(at) => (format!("IFNULL({at} > {}, FALSE)", time_literal(at.latest_wall(now))), at.name.as_str()),
+            None => ("FALSE".to_owned(), "NULL"),
+        };
+        let sql = format!(
+            "SELECT SUM(NOT {waits}), SUM({waits}), SUM(LOCATE({}, {last_error}) > 0), SUM({}), \
+                    MIN(IF({start} IS NULL OR {start} < {created_at}, {created_at}, NULL)), \
+                    MIN(IF({start} >= {created_at}, {start}, NULL)) {pending}",
+            literal(SLOW_LANE_MARK),
+            self.is_held(&table),
+        );
+        let mut cells = self.pool.session().await?.patient().row(&sql).await?;
+        let [pending, scheduled, slow_lane, held] = std::array::from_fn(|_| cells.number().unwrap_or(0));
+        let created = cells.wall().map(|wall| created_at.past(wall, now));
+        let released = cells.wall().zip(table.deliver_at.as_ref()).map(|(wall, column)| column.past(wall, now));
+        let oldest_age = created.into_iter().chain(released).map(|start| between(start, now)).max().unwrap_or_default();
+        Ok(Backlog { pending, oldest_age, scheduled, slow_lane, held })
+    }
+}

@@ -1,0 +1,69 @@
+//! Opens the binlog at its end.
+
+use std::time::Duration;
+
+use mysql_async::{BinlogStream, BinlogStreamRequest};
+
+use super::{Error, IdType, Result, Store, pool::Session};
+
+pub const HEARTBEAT: Duration = Duration::from_millis(500);
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct LogEnd {
+    file: Vec<u8>,
+    position: u64,
+}
+
+/// Where a row event has the id.
+#[derive(Debug, Clone, Copy)]
+pub struct IdLayout {
+    pub id_type: IdType,
+    pub position: usize,
+    pub column_count: usize,
+}
+
+impl Session {
+    pub(super) async fn log_end(&mut self) -> Result<LogEnd> {
+        // The statement was renamed in MySQL 8.2, and the old name removed in 8.4.
+        let statement = if self.is_mysql_since((8, 2, 0)) { "SHOW BINARY LOG STATUS" } else { "SHOW MASTER STATUS" };
+        let end = self.rows(statement).await.map_err(no_grant)?.pop();
+        let end = end.and_then(|mut cells| Some(LogEnd { file: cells.bytes()?, position: cells.number()? }));
+        end.ok_or_else(|| Error::Unfit("the server's binlog is off; start it with --log-bin".into()))
+    }
+}
+
+fn no_grant(error: Error) -> Error {
+    error.explain(|error| format!("{error}; grant REPLICATION SLAVE and REPLICATION CLIENT on *.* to the relay's user"))
+}
+
+impl Store {
+    pub async fn log_end(&self) -> Result<LogEnd> {
+        self.pool.session().await?.log_end().await
+    }
+
+    pub async fn open_binlog(&self) -> Result<(BinlogStream, LogEnd)> {
+        let mut session = self.pool.new_session().await?;
+        let period = HEARTBEAT.as_nanos();
+        let setup = format!(
+            "SET @master_heartbeat_period = {period}, @source_heartbeat_period = {period}, \
+             @mariadb_slave_capability = 4, net_write_timeout = 60"
+        );
+        session.execute(&setup).await?;
+        let end = session.log_end().await?;
+        // Two clients with one id evict each other. Real replicas have low ones.
+        let request =
+            BinlogStreamRequest::new(fastrand::u32(1 << 30..)).with_filename(&end.file).with_pos(end.position);
+        let stream = session.into_binlog(request).await.map_err(no_grant)?;
+        Ok((stream, end))
+    }
+
+    pub fn id_layout(&self) -> IdLayout {
+        let table = self.table();
+        IdLayout { id_type: table.id_type, position: table.id_position, column_count: table.column_count }
+    }
+
+    pub fn is_outbox(&self, database: &[u8], table: &[u8]) -> bool {
+        table.eq_ignore_ascii_case(self.outbox.table.as_bytes())
+            && database.eq_ignore_ascii_case(self.pool.address.database().as_bytes())
+    }
+}

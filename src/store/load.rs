@@ -1,0 +1,148 @@
+//! The two statements that the configuration supplies: the load query, and the one that clears a dead token.
+
+use std::{collections::HashMap, sync::Arc};
+
+use mysql_async::{Params, Value};
+use mysql_common::named_params::ParsedNamedParams;
+
+use super::{
+    Error, Result, Store,
+    pool::Session,
+    sql::{Cells, id_list},
+    table::Table,
+};
+use crate::{
+    config::Config,
+    row::{Cause, Failure, Fault, RowId, Source},
+};
+
+const IDS: &str = ":ids";
+
+pub type Loaded = HashMap<RowId, std::result::Result<Source, Failure>>;
+
+pub(super) struct Statements {
+    load: String,
+    columns: Arc<[String]>,
+    max_bytes: usize,
+    clear_token: Option<ClearToken>,
+}
+
+struct ClearToken {
+    sql: String,
+    /// The load query's columns that fill its placeholders, in order.
+    parameters: Vec<String>,
+}
+
+impl Statements {
+    /// Has the server check both, and runs neither.
+    pub async fn prepare(session: &mut Session, table: &Table, config: &Config) -> Result<Self> {
+        let load = match &config.message.load {
+            Some(load) => load.trim().trim_end_matches(';').to_owned(),
+            None => {
+                let own_columns =
+                    if config.outbox.is_own_table() { ", kind, recipient, recipient AS token" } else { "" };
+                format!("SELECT {0} AS id, payload{own_columns} FROM {1} WHERE {0} IN ({IDS})", table.id, table.by_id())
+            }
+        };
+        if !load.contains(IDS) {
+            return Err(Error::Unfit(format!(
+                "message.load has no `{IDS}`; end it with: WHERE {} IN ({IDS})",
+                table.id
+            )));
+        }
+        let statement = session.prepare(&load.replace(IDS, "NULL")).await.map_err(|error| {
+            error.explain(|error| format!("message.load does not run: {error}; mend the query, or grant what it reads"))
+        })?;
+        let columns = column_names(&statement.columns());
+        if !columns.iter().any(|name| name == "id") || statement.num_params() > 0 {
+            return Err(Error::Unfit(format!(
+                "message.load must select {} AS id, and take no parameter but {IDS}",
+                table.id
+            )));
+        }
+        if let Some(twice) =
+            columns.iter().enumerate().find_map(|(index, name)| columns[..index].contains(name).then_some(name))
+        {
+            return Err(Error::Unfit(format!("message.load selects two columns named `{twice}`; rename one with AS")));
+        }
+
+        let mut clear_token = None;
+        if let Some(sql) = config.fcm.as_ref().and_then(|fcm| fcm.clear_token.as_deref()) {
+            let clear = clear_token.insert(ClearToken::parse(sql, &columns)?);
+            session.prepare(&clear.sql).await.map_err(|error| {
+                error.explain(|error| {
+                    format!("fcm.clear_token does not run: {error}; mend the statement, or grant what it changes")
+                })
+            })?;
+        }
+        Ok(Self { load, columns, max_bytes: config.message.max_bytes, clear_token })
+    }
+}
+
+fn column_names(columns: &[mysql_async::Column]) -> Arc<[String]> {
+    columns.iter().map(|column| column.name_str().into_owned()).collect()
+}
+
+impl ClearToken {
+    fn parse(sql: &str, columns: &[String]) -> Result<Self> {
+        let unfit = |problem: &str| Error::Unfit(format!("fcm.clear_token {problem}"));
+        let parsed =
+            ParsedNamedParams::parse(sql.as_bytes()).map_err(|_| unfit("may not use `?`; write :column instead"))?;
+        let parameters: Vec<_> =
+            parsed.params().iter().map(|name| String::from_utf8_lossy(name).into_owned()).collect();
+        if let Some(unknown) = parameters.iter().find(|name| !columns.contains(name)) {
+            return Err(unfit(&format!("uses :{unknown}, which message.load does not select; add that column")));
+        }
+        if !parameters.iter().any(|name| name == "token") {
+            return Err(unfit("must compare with :token, or it would clear a token that was registered meanwhile"));
+        }
+        Ok(Self { sql: String::from_utf8_lossy(parsed.query()).into_owned(), parameters })
+    }
+}
+
+impl Store {
+    /// The names of the load query's columns.
+    pub fn source_columns(&self) -> &Arc<[String]> {
+        &self.statements.columns
+    }
+
+    /// A row for which the query returns nothing has no entry.
+    pub async fn load(&self, ids: &[RowId]) -> Result<Loaded> {
+        let (id_type, max_bytes) = (self.table().id_type, self.statements.max_bytes);
+        let mut loaded = Loaded::with_capacity(ids.len());
+        // With `SELECT *`, an altered table has other columns than it had at the start.
+        let mut names = None;
+        let add = |row: mysql_async::Row| {
+            let columns = names.get_or_insert_with(|| column_names(row.columns_ref())).clone();
+            let mut cells = Cells::from(row);
+            let source = Source { values: columns.iter().map(|_| cells.bytes()).collect(), columns };
+            let Some(id) = source.bytes("id").and_then(|id| id_type.read(id.to_vec())) else { return };
+            let size: usize = source.values.iter().flatten().map(Vec::len).sum();
+            let entry = if loaded.contains_key(&id) {
+                Err(Cause::LoadFailed.because(
+                    Fault::Configuration,
+                    "message.load returned several rows for this id; it must return one",
+                ))
+            } else if size > max_bytes {
+                let detail = format!("the row's values have {size} bytes, and message.max_bytes is {max_bytes}");
+                Err(Cause::BadMessage.because(Fault::Permanent, detail))
+            } else {
+                Ok(source)
+            };
+            loaded.insert(id, entry);
+        };
+        self.pool.session().await?.each_row(&self.statements.load.replace(IDS, &id_list(ids)), add).await?;
+        Ok(loaded)
+    }
+
+    pub fn clears_tokens(&self) -> bool {
+        self.statements.clear_token.is_some()
+    }
+
+    /// False if nothing was cleared: the token has changed, is gone, or its row is locked.
+    pub async fn clear_token(&self, source: &Source) -> Result<bool> {
+        let Some(clear) = &self.statements.clear_token else { return Ok(false) };
+        let values = clear.parameters.iter().map(|name| source.bytes(name).map_or(Value::NULL, Value::from));
+        Ok(self.pool.session().await?.execute_with(&clear.sql, Params::Positional(values.collect())).await? > 0)
+    }
+}

@@ -1,0 +1,125 @@
+//! Everything that is said to MySQL. No statement here waits for a row lock.
+
+mod address;
+mod backlog;
+mod binlog;
+mod claim;
+mod clock;
+mod error;
+mod ids;
+mod load;
+mod migrations;
+mod ordering;
+mod pool;
+mod rows;
+mod scan;
+mod schema;
+mod settle;
+mod sql;
+mod table;
+mod time_column;
+
+use std::sync::Arc;
+
+use parking_lot::RwLock;
+
+pub use self::{
+    address::Address,
+    backlog::Backlog,
+    binlog::{HEARTBEAT, IdLayout, LogEnd},
+    claim::{ClaimOutcome, Claimed, Selection},
+    error::{Error, Result},
+    ids::IdType,
+    load::Loaded,
+    migrations::Migrations,
+    pool::{Access, Pool},
+    scan::{Cursor, Route},
+    settle::Settled,
+};
+use self::{load::Statements, pool::Session, schema::Schema, table::Table};
+use crate::{
+    config::{Config, Outbox},
+    row::{Rules, Time},
+};
+
+/// The outbox table, checked and ready for work.
+pub struct Store {
+    pub pool: Arc<Pool>,
+    pub rules: Rules,
+    outbox: Outbox,
+    table: RwLock<Arc<Table>>,
+    statements: Statements,
+}
+
+impl Pool {
+    /// Checks the address. It does not connect yet.
+    pub fn configure(config: &Config, access: Access) -> anyhow::Result<Arc<Self>> {
+        Ok(Self::new(Address::new(&config.database)?, access, *config.database.timeout))
+    }
+}
+
+impl Store {
+    /// Checks the table and the configured statements, and touches no row.
+    pub async fn open(pool: Arc<Pool>, config: &Config) -> Result<Self> {
+        let session = pool.session().await;
+        let mut session =
+            session.map_err(|error| error.explain(|error| format!("cannot log in: {error}; check database.url")))?;
+        let rules = Rules {
+            zone: config.database.time_zone,
+            head_start: config.head_start(),
+            lease: *config.dispatch.lease,
+            policies: config.retry.policies(),
+        };
+        let table = inspect(&mut session, &config.outbox, &rules).await?;
+        let statements = Statements::prepare(&mut session, &table, config).await?;
+        Ok(Self { pool, rules, outbox: config.outbox.clone(), table: RwLock::new(Arc::new(table)), statements })
+    }
+
+    /// Checks that the user may claim rows and that the server knows SKIP LOCKED.
+    pub async fn check_claims(&self) -> Result<()> {
+        let table = self.table();
+        let mut session = self.pool.session().await?;
+        let update =
+            format!("UPDATE {0} SET {1} = {1}, {2} = {2} WHERE FALSE", table.name, table.status, table.retry_count);
+        session.prepare(&update).await.map_err(|error| {
+            error.explain(|error| {
+                format!(
+                    "cannot claim rows: {error}; grant SELECT, UPDATE and DELETE on {} to the relay's user",
+                    table.name
+                )
+            })
+        })?;
+        session.prepare(&format!("SELECT 1 FROM {} WHERE FALSE FOR UPDATE SKIP LOCKED", table.name)).await.map_err(
+            |error| {
+                error
+                    .explain(|error| format!("cannot claim rows: {error}; SKIP LOCKED needs MySQL 8.0 or MariaDB 10.6"))
+            },
+        )?;
+        Ok(())
+    }
+
+    /// Reads the table's definition again, after it may have been altered or swapped.
+    pub async fn reinspect(&self) -> Result<()> {
+        let table = inspect(&mut self.pool.session().await?, &self.outbox, &self.rules).await?;
+        *self.table.write() = Arc::new(table);
+        Ok(())
+    }
+
+    pub fn now(&self) -> Time {
+        self.pool.now()
+    }
+
+    fn table(&self) -> Arc<Table> {
+        self.table.read().clone()
+    }
+}
+
+async fn inspect(session: &mut Session, outbox: &Outbox, rules: &Rules) -> Result<Table> {
+    let schema = Schema::read(session, &outbox.table).await.map_err(|error| {
+        let create = if outbox.is_own_table() { "create it with `outbox-relay migrate`, " } else { "" };
+        error.explain(|error| {
+            format!("cannot read table `{}`: {error}; {create}check outbox.table, and grant SELECT on it", outbox.table)
+        })
+    })?;
+    Table::fit(&schema, outbox, rules.zone)
+}

@@ -1,0 +1,155 @@
+//! Reads rows' state columns, and writes changes to many rows in few statements.
+
+use std::fmt::Write;
+
+use chrono::{NaiveDateTime, TimeDelta};
+
+use super::{
+    Error, Result,
+    sql::{Cells, id_list, id_literal, literal},
+    table::Table,
+};
+use crate::row::{Change, OrderingKey, Row, RowId, Status, Time};
+
+/// A change to a locked row, and the `updated_at` to write with it.
+pub(super) struct RowWrite<'a> {
+    pub id: &'a RowId,
+    pub change: &'a Change,
+    pub stamp: Time,
+}
+
+impl Table {
+    /// The select list that [`Table::read_row`] reads.
+    pub fn row_columns(&self) -> String {
+        let Self { id, status, retry_count, last_error, next_retry_at, created_at, updated_at, .. } = self;
+        let optional = [
+            self.deliver_at.as_ref().map(|column| &column.name),
+            self.expires_at.as_ref().map(|column| &column.name),
+            self.destination.as_ref().map(|destination| &destination.column),
+            self.ordering.as_ref().map(|ordering| &ordering.key),
+        ];
+        let always =
+            format!("{id}, {status}, {retry_count}, {last_error}, {next_retry_at}, {created_at}, {updated_at}");
+        optional.into_iter().flatten().fold(always, |list, column| list + ", " + column)
+    }
+
+    /// Also returns `next_retry_at` as it stands, which is the row's place in the due index.
+    pub fn read_row(&self, cells: &mut Cells, now: Time) -> Result<(Row, Option<NaiveDateTime>)> {
+        let id = self.read_id(cells)?;
+        let status = self.read_status(cells);
+        let retry_count = cells.number().unwrap_or(0);
+        let last_error = cells.text();
+        let (next_wall, created_wall, updated_wall) = (cells.wall(), cells.wall(), cells.wall());
+        let created_at = created_wall.map_or(now, |wall| self.created_at.past(wall, now));
+        let updated_at = updated_wall.map(|wall| self.updated_at.past(wall, now));
+        let next_retry_at = next_wall.map(|next| match created_wall {
+            Some(created) if retry_count == 0 && last_error.is_none() => {
+                created_at + self.first_delay(created, next, now)
+            }
+            _ => self.next_retry_at.planned(next, updated_at.unwrap_or(created_at)),
+        });
+        let row = Row {
+            id,
+            status,
+            retry_count,
+            last_error,
+            next_retry_at,
+            created_at,
+            updated_at,
+            deliver_at: self.deliver_at.as_ref().and_then(|column| Some(column.planned(cells.wall()?, created_at))),
+            expires_at: self.expires_at.as_ref().and_then(|column| Some(column.deadline(cells.wall()?))),
+            destination: self.destination.as_ref().and_then(|_| cells.text()),
+            ordering_key: self
+                .ordering
+                .as_ref()
+                .and_then(|_| cells.bytes())
+                .filter(|key| !key.is_empty())
+                .map(OrderingKey),
+        };
+        Ok((row, next_wall))
+    }
+
+    pub fn read_id(&self, cells: &mut Cells) -> Result<RowId> {
+        let id = cells.bytes().and_then(|bytes| self.id_type.read(bytes));
+        id.ok_or_else(|| Error::Unfit(format!("{} holds a value that is no id of its type", self.id)))
+    }
+
+    pub fn read_status(&self, cells: &mut Cells) -> Option<Status> {
+        let word = cells.text()?;
+        Status::ALL.into_iter().find(|status| self.statuses.word(*status).eq_ignore_ascii_case(&word))
+    }
+
+    /// How long after its creation a writer made a row due.
+    pub fn first_delay(&self, created: NaiveDateTime, next: NaiveDateTime, now: Time) -> TimeDelta {
+        let created_at = self.created_at.past(created, now);
+        let real = self.next_retry_at.planned(next, created_at) - created_at;
+        // A writer that adds a minute to its wall clock means a minute, even in the hour that repeats.
+        let on_the_wall = next - created;
+        let short = TimeDelta::zero()..TimeDelta::minutes(30);
+        if self.created_at.zone == self.next_retry_at.zone && short.contains(&on_the_wall) { on_the_wall } else { real }
+    }
+
+    /// UPDATE statements, each ended by a semicolon, for rows that the transaction has locked.
+    pub fn updates(&self, writes: &[RowWrite<'_>]) -> String {
+        let mut sql = String::new();
+        for (status, moves) in Status::ALL.into_iter().flat_map(|status| [(status, false), (status, true)]) {
+            let alike =
+                |write: &&RowWrite<'_>| write.change.status == status && write.change.next_retry_at.is_some() == moves;
+            let group: Vec<_> = writes.iter().filter(alike).collect();
+            if group.is_empty() {
+                continue;
+            }
+            let mut assignments = vec![
+                self.is(status),
+                self.assign(
+                    &self.retry_count,
+                    &group,
+                    |write| write.change.retry_count,
+                    |count| count.min(self.most_retries).to_string(),
+                ),
+                self.assign(
+                    &self.last_error,
+                    &group,
+                    |write| write.change.last_error.as_deref(),
+                    |text| self.error_literal(text),
+                ),
+                self.assign(&self.updated_at.name, &group, |write| write.stamp, |stamp| self.updated_at.literal(stamp)),
+            ];
+            if moves {
+                let next = &self.next_retry_at;
+                let due = |write: &RowWrite<'_>| next.ceiling(write.change.next_retry_at.unwrap_or(write.stamp));
+                assignments.push(self.assign(&next.name, &group, due, |due| next.literal(due)));
+            }
+            let ids = id_list(group.iter().map(|write| write.id));
+            let _ = write!(sql, "UPDATE {} SET {} WHERE {} IN ({ids});", self.by_id(), assignments.join(", "), self.id);
+        }
+        sql
+    }
+
+    /// `column = value`, with a CASE for the rows whose value differs from the first row's.
+    fn assign<'a, T: PartialEq + Copy>(
+        &self,
+        column: &str,
+        group: &[&RowWrite<'a>],
+        value: impl Fn(&RowWrite<'a>) -> T,
+        to_sql: impl Fn(T) -> String,
+    ) -> String {
+        let usual = value(group[0]);
+        let mut exceptions = String::new();
+        for write in group.iter().filter(|write| value(write) != usual) {
+            let _ = write!(exceptions, " WHEN {} THEN {}", id_literal(write.id), to_sql(value(write)));
+        }
+        if exceptions.is_empty() {
+            format!("{column} = {}", to_sql(usual))
+        } else {
+            format!("{column} = CASE {}{exceptions} ELSE {} END", self.id, to_sql(usual))
+        }
+    }
+
+    fn error_literal(&self, last_error: Option<&str>) -> String {
+        last_error.map_or_else(
+            || "NULL".to_owned(),
+            |text| literal(text.chars().take(self.last_error_length).collect::<String>()),
+        )
+    }
+}

@@ -1,0 +1,189 @@
+//! Reads along the due index without locking. Each read costs a bounded number of rows.
+
+use std::{collections::HashMap, time::Duration};
+
+use chrono::NaiveDateTime;
+
+use super::{
+    Result, Store,
+    sql::{id_list, id_literal, literal, time_literal},
+    table::Table,
+};
+use crate::row::{Cause, RowId, Status, Time};
+
+/// Bounds a poll's cost when writers put arbitrary text in the destination column.
+const MOST_ROUTES: usize = 64;
+/// How far a writer's clock may be ahead and its rows still be swept at once, where the sweep has an end.
+const SWEEP_SKEW: Duration = Duration::from_secs(60);
+
+/// The pending rows that have one value in the destination column: a range of the due index.
+#[derive(Debug, Clone, PartialEq, Eq, Hash)]
+pub struct Route(pub Option<String>);
+
+/// A place in the due index.
+#[derive(Debug, Clone, Default)]
+pub struct Cursor(Place);
+
+#[derive(Debug, Clone, Default)]
+enum Place {
+    #[default]
+    Start,
+    From(Time),
+    After(Option<NaiveDateTime>, RowId),
+}
+
+impl Cursor {
+    pub fn at(time: Time) -> Self {
+        Self(Place::From(time))
+    }
+
+    pub(super) fn after(next_retry_at: Option<NaiveDateTime>, id: RowId) -> Self {
+        Self(Place::After(next_retry_at, id))
+    }
+}
+
+/// The two ends of a route that a poll cares about.
+pub struct Outlook {
+    /// The earliest due time, which may have passed.
+    pub earliest: Option<Time>,
+    pub any_due: bool,
+    /// The first due time that is still to come.
+    pub upcoming: Option<Time>,
+}
+
+impl Table {
+    /// The part of a SELECT after FROM, for the next `limit` rows of a route that meet `condition`.
+    pub(super) fn page(&self, route: &Route, after: &Cursor, condition: &str, limit: usize) -> String {
+        let Self { id, next_retry_at: next, .. } = self;
+        let place = match &after.0 {
+            Place::Start => "TRUE".to_owned(),
+            Place::From(time) => format!("{next} >= {}", next.literal(*time)),
+            Place::After(None, last) => {
+                format!("({next} IS NOT NULL OR ({next} IS NULL AND {id} > {}))", id_literal(last))
+            }
+            Place::After(Some(wall), last) => {
+                let wall = time_literal(*wall);
+                format!("({next} > {wall} OR ({next} = {wall} AND {id} > {}))", id_literal(last))
+            }
+        };
+        let on_route = match (&self.destination, &route.0) {
+            (None, _) => "TRUE".to_owned(),
+            (Some(destination), None) => format!("{} IS NULL", destination.column),
+            (Some(destination), Some(value)) => format!("{} = {}", destination.column, literal(value)),
+        };
+        let pending = self.is(Status::Pending);
+        format!(
+            "{} WHERE {pending} AND {on_route} AND {place} AND {condition} ORDER BY {next}, {id} LIMIT {limit}",
+            self.by_due_time()
+        )
+    }
+}
+
+impl Store {
+    pub(super) fn is_held(&self, table: &Table) -> String {
+        table.error_starts_with(&self.rules.hold_mark())
+    }
+
+    /// The routes that may have pending rows. Those in `known` are among them however many others there are.
+    pub async fn routes(&self, known: &[&str]) -> Result<Vec<Route>> {
+        let table = self.table();
+        let Some(destination) = &table.destination else { return Ok(vec![Route(None)]) };
+        let column = &destination.column;
+        let mut session = self.pool.session().await?;
+        let mut routes: Vec<_> = destination.nullable.then_some(Route(None)).into_iter().collect();
+        let mut beyond = "TRUE".to_owned();
+        while routes.len() < MOST_ROUTES {
+            let sql = format!(
+                "SELECT MIN({column}) FROM {} WHERE {} AND {beyond}",
+                table.by_due_time(),
+                table.is(Status::Pending)
+            );
+            let Some(value) = session.row(&sql).await?.text() else { return Ok(routes) };
+            beyond = format!("{column} > {}", literal(&value));
+            routes.push(Route(Some(value)));
+        }
+        routes.extend(known.iter().map(|name| Route(Some((*name).to_owned()))));
+        Ok(routes)
+    }
+
+    pub async fn outlook(&self, route: &Route, now: Time) -> Result<Outlook> {
+        let table = self.table();
+        let (next, not_held) = (&table.next_retry_at, format!("NOT {}", self.is_held(&table)));
+        let first = |value: &str, condition: &str| {
+            format!("(SELECT {value} FROM {})", table.page(route, &Cursor::default(), condition, 1))
+        };
+        let undated = match next.nullable {
+            true => first(
+                &format!("IFNULL({}, UTC_TIMESTAMP())", table.created_at),
+                &format!("{next} IS NULL AND {not_held}"),
+            ),
+            false => "NULL".to_owned(),
+        };
+        let sql = format!(
+            "SELECT {undated}, {}, {}",
+            first(&next.name, &format!("{next} IS NOT NULL AND {not_held}")),
+            first(&next.name, &format!("{next} > {}", next.literal(now))),
+        );
+        let mut cells = self.pool.session().await?.row(&sql).await?;
+        let undated = cells.wall().map(|created| table.created_at.past(created, now));
+        let earliest = cells.wall();
+        Ok(Outlook {
+            any_due: undated.is_some() || earliest.is_some_and(|wall| wall <= next.latest_wall(now)),
+            earliest: undated.into_iter().chain(earliest.map(|wall| next.past(wall, now))).min(),
+            upcoming: cells.wall().map(|wall| next.planned(wall, now)),
+        })
+    }
+
+    /// Looks at `limit` rows that are not due by their `next_retry_at`. Returns those with a head start, and
+    /// where to go on if there may be more.
+    pub async fn sweep(&self, route: &Route, after: &Cursor, limit: usize) -> Result<(Vec<RowId>, Option<Cursor>)> {
+        let (table, now) = (self.table(), self.now());
+        let Table { id, retry_count, last_error, next_retry_at: next, created_at, .. } = &*table;
+        let mut untouched = format!(
+            "IFNULL({retry_count}, 0) = 0 AND ({last_error} IS NULL OR ({} AND NOT {}))",
+            table.error_starts_with(Cause::ZoneMismatch.code()),
+            self.is_held(&table)
+        );
+        // With no end, the sweep also finds the rows that a wrong zone puts hours ahead. Scheduled rows need one.
+        let mut end = "TRUE".to_owned();
+        if let Some(deliver_at) = &table.deliver_at {
+            untouched += &format!(
+                " AND ({deliver_at} IS NULL OR {deliver_at} <= {})",
+                time_literal(deliver_at.latest_wall(now))
+            );
+            end = format!("{next} <= {}", time_literal(next.latest_wall(now + self.rules.head_start + SWEEP_SKEW)));
+        }
+        let sql = format!(
+            "SELECT {id}, {next}, IF({untouched}, {created_at}, NULL) FROM {}",
+            table.page(route, after, &end, limit)
+        );
+        let page = self.pool.session().await?.rows(&sql).await?;
+
+        let (is_full, mut last, mut found) = (page.len() == limit, None, Vec::new());
+        for mut cells in page {
+            let (id, next, created) = (table.read_id(&mut cells)?, cells.wall(), cells.wall());
+            if next
+                .zip(created)
+                .is_some_and(|(next, created)| self.rules.is_head_start(table.first_delay(created, next, now)))
+            {
+                found.push(id.clone());
+            }
+            last = Some(Cursor::after(next, id));
+        }
+        Ok((found, last.filter(|_| is_full)))
+    }
+
+    /// Each row's route. It reads uncommitted rows, because the binlog announces a row before it is visible.
+    pub async fn routes_of(&self, ids: &[RowId]) -> Result<HashMap<RowId, Route>> {
+        let table = self.table();
+        let column = table.destination.as_ref().map_or("NULL", |destination| &destination.column);
+        let sql = format!(
+            "SET TRANSACTION ISOLATION LEVEL READ UNCOMMITTED; BEGIN; SELECT {0}, {column} FROM {1} WHERE {0} IN ({2}); COMMIT",
+            table.id,
+            table.by_id(),
+            id_list(ids)
+        );
+        let rows = self.pool.session().await?.rows(&sql).await?;
+        rows.into_iter().map(|mut cells| Ok((table.read_id(&mut cells)?, Route(cells.text())))).collect()
+    }
+}

@@ -1,0 +1,84 @@
+//! Values on their way into SQL text and out of result rows.
+
+use std::{fmt::Write, str::FromStr};
+
+use chrono::NaiveDateTime;
+use mysql_async::Value;
+
+use super::{Error, Result};
+use crate::row::{RowId, Time};
+
+pub(super) fn identifier(name: &str) -> String {
+    format!("`{}`", name.replace('`', "``"))
+}
+
+/// A literal for any text or bytes. Every session is utf8mb4 with backslash escapes on.
+pub(super) fn literal(value: impl AsRef<[u8]>) -> String {
+    Value::Bytes(value.as_ref().to_vec()).as_sql(false)
+}
+
+pub(super) fn time_literal(wall: NaiveDateTime) -> String {
+    format!("TIMESTAMP'{}'", wall.format("%Y-%m-%d %H:%M:%S%.6f"))
+}
+
+pub(super) fn id_literal(id: &RowId) -> String {
+    id_list([id])
+}
+
+/// The inside of `IN (…)`. With no ids it matches nothing.
+pub(super) fn id_list<'a>(ids: impl IntoIterator<Item = &'a RowId>) -> String {
+    let mut list = String::new();
+    for id in ids {
+        let _ = match id {
+            RowId::Integer(id) => write!(list, "{id},"),
+            RowId::Text(id) => write!(list, "{},", literal(id.as_bytes())),
+            RowId::Binary(id) => write!(list, "x'{}',", hex::encode(id)),
+        };
+    }
+    if list.pop().is_none() { "NULL".to_owned() } else { list }
+}
+
+/// A result row, read from left to right. A NULL, or a value that is not of the type asked for, is `None`.
+pub(super) struct Cells(std::vec::IntoIter<Option<Value>>);
+
+impl From<mysql_async::Row> for Cells {
+    fn from(row: mysql_async::Row) -> Self {
+        Self(row.unwrap_raw().into_iter())
+    }
+}
+
+impl Cells {
+    pub fn bytes(&mut self) -> Option<Vec<u8>> {
+        match self.0.next()?? {
+            Value::Bytes(bytes) => Some(bytes),
+            _ => None,
+        }
+    }
+
+    pub fn text(&mut self) -> Option<String> {
+        Some(
+            String::from_utf8(self.bytes()?)
+                .unwrap_or_else(|error| String::from_utf8_lossy(error.as_bytes()).into_owned()),
+        )
+    }
+
+    pub fn number<T: FromStr>(&mut self) -> Option<T> {
+        self.text()?.parse().ok()
+    }
+
+    pub fn flag(&mut self) -> bool {
+        self.bytes().is_some_and(|value| value == b"1")
+    }
+
+    /// A DATETIME as it stands. A zero date is `None`.
+    pub fn wall(&mut self) -> Option<NaiveDateTime> {
+        mysql_async::from_value_opt(self.0.next()??).ok()
+    }
+
+    /// The value of `UTC_TIMESTAMP(6)`.
+    pub fn utc(&mut self) -> Result<Time> {
+        self.wall()
+            .map(|wall| wall.and_utc())
+            .ok_or_else(|| Error::Unavailable("the server's clock is unreadable".into()))
+    }
+}

@@ -1,0 +1,228 @@
+//! The outbox table: the configured names fitted to the real schema. What cannot work is refused here.
+
+use chrono::TimeDelta;
+use chrono_tz::Tz;
+
+use super::{
+    Error, Result,
+    ids::IdType,
+    schema::{Column, Schema},
+    sql::{identifier, literal},
+    time_column::TimeColumn,
+};
+use crate::{
+    config::{Outbox, Statuses},
+    row::{Status, Time},
+};
+
+/// Room for the longest code, and for the zone's name in a hold.
+const SHORTEST_LAST_ERROR: usize = 50;
+const LAST_TIMESTAMP: Time = Time::from_timestamp(i32::MAX as i64, 0).unwrap();
+/// A day short of the last DATETIME, in any zone.
+const LAST_DATETIME: Time = Time::from_timestamp(253_402_128_000, 0).unwrap();
+
+/// Every name in it is quoted, ready for SQL text.
+pub(super) struct Table {
+    pub name: String,
+    pub id: String,
+    pub id_type: IdType,
+    pub id_position: usize,
+    pub column_count: usize,
+    pub status: String,
+    pub statuses: Statuses,
+    pub retry_count: String,
+    pub most_retries: u32,
+    pub last_error: String,
+    pub last_error_length: usize,
+    pub next_retry_at: TimeColumn,
+    pub created_at: TimeColumn,
+    pub updated_at: TimeColumn,
+    pub deliver_at: Option<TimeColumn>,
+    pub expires_at: Option<TimeColumn>,
+    pub destination: Option<Destination>,
+    pub ordering: Option<Ordering>,
+    /// On (status, next_retry_at), with the destination between them if there is one.
+    pub due_index: String,
+    /// On (status, created_at) or (created_at).
+    pub purge_index: Option<String>,
+}
+
+pub(super) struct Destination {
+    pub column: String,
+    pub nullable: bool,
+}
+
+pub(super) struct Ordering {
+    pub key: String,
+    pub index: String,
+    /// An indexed column that is true while a row with a key is claimed and unsettled.
+    pub leased: Option<String>,
+}
+
+impl Table {
+    pub fn fit(schema: &Schema, config: &Outbox, zone: Tz) -> Result<Self> {
+        let fit = Fitter { schema, zone };
+        let names = config.columns();
+        if !schema.engine.eq_ignore_ascii_case("InnoDB") {
+            return Err(Error::Unfit(format!(
+                "`{0}` is not an InnoDB table, so its rows cannot be locked; run: ALTER TABLE `{0}` ENGINE = InnoDB",
+                schema.name
+            )));
+        }
+
+        let id = schema.column("id", &names.id)?;
+        let is_primary =
+            |index: &super::schema::Index| index.name == "PRIMARY" && index.parts == [Some(id.name.clone())];
+        if !schema.indexes.iter().any(is_primary) {
+            return Err(fit.unfit("id", id, "must be the table's whole primary key"));
+        }
+        let id_type =
+            IdType::of(id).ok_or_else(|| fit.unfit("id", id, "must be an integer, CHAR, VARCHAR, BINARY or UUID"))?;
+
+        let status = fit.writable("status", &names.status)?;
+        fit.check_status_words(status, &config.statuses)?;
+        let retry_count = fit.writable("retry_count", &names.retry_count)?;
+        let count_bits =
+            retry_count.integer_bits().ok_or_else(|| fit.unfit("retry_count", retry_count, "must be an integer"))?;
+        let last_error = fit.writable("last_error", &names.last_error)?;
+        let last_error_length = last_error
+            .text_length()
+            .filter(|length| last_error.nullable && *length >= SHORTEST_LAST_ERROR)
+            .ok_or_else(|| fit.unfit("last_error", last_error, "must allow NULL and hold at least 50 characters"))?;
+
+        let destination = names.destination.as_ref().map(|name| schema.column("destination", name)).transpose()?;
+        if let Some(column) = destination.filter(|column| !matches!(column.type_name(), "char" | "varchar")) {
+            return Err(fit.unfit("destination", column, "must be CHAR or VARCHAR"));
+        }
+        let next_retry_at = fit.writable("next_retry_at", &names.next_retry_at)?;
+        let due_order: Vec<_> = [Some(status), destination, Some(next_retry_at)].into_iter().flatten().collect();
+        let created_at = schema.column("created_at", &names.created_at)?;
+        let optional_time = |key, name: &Option<String>| name.as_ref().map(|name| fit.time(key, name)).transpose();
+
+        Ok(Self {
+            name: identifier(&schema.name),
+            id: id.quoted(),
+            id_type,
+            id_position: id.position,
+            column_count: schema.columns.len(),
+            status: status.quoted(),
+            statuses: config.statuses.clone(),
+            retry_count: retry_count.quoted(),
+            most_retries: (1 << (count_bits.min(32) - 1)) - 1,
+            last_error: last_error.quoted(),
+            last_error_length,
+            next_retry_at: fit.time("next_retry_at", &names.next_retry_at)?,
+            created_at: fit.time("created_at", &names.created_at)?,
+            updated_at: fit.time("updated_at", &fit.writable("updated_at", &names.updated_at)?.name)?,
+            deliver_at: optional_time("deliver_at", &names.deliver_at)?,
+            expires_at: optional_time("expires_at", &names.expires_at)?,
+            destination: destination.map(|column| Destination { column: column.quoted(), nullable: column.nullable }),
+            ordering: names
+                .ordering_key
+                .as_ref()
+                .map(|key| fit.ordering(key, names.key_leased.as_deref(), status, id))
+                .transpose()?,
+            due_index: fit.index(&due_order, id, "a poll would lock every row")?,
+            purge_index: schema.index_on(&[status, created_at], id).or_else(|| schema.index_on(&[created_at], id)),
+        })
+    }
+
+    /// The condition that a row has this status.
+    pub fn is(&self, status: Status) -> String {
+        format!("{} = {}", self.status, literal(self.statuses.word(status)))
+    }
+
+    /// The table for a statement that goes by id. On a small table MySQL would otherwise scan, and lock, every row.
+    pub fn by_id(&self) -> String {
+        format!("{} FORCE INDEX (PRIMARY)", self.name)
+    }
+
+    pub fn by_due_time(&self) -> String {
+        format!("{} FORCE INDEX ({})", self.name, self.due_index)
+    }
+
+    /// The condition that `last_error` starts with `prefix`. It is never NULL.
+    pub fn error_starts_with(&self, prefix: &str) -> String {
+        format!("(LEFT({}, {}) <=> {})", self.last_error, prefix.chars().count(), literal(prefix))
+    }
+}
+
+struct Fitter<'a> {
+    schema: &'a Schema,
+    zone: Tz,
+}
+
+impl Fitter<'_> {
+    fn unfit(&self, key: &str, column: &Column, need: &str) -> Error {
+        Error::Unfit(format!(
+            "column `{}` of `{}` ({}) cannot serve as outbox.columns.{key}: it {need}; alter it, or name another",
+            column.name, self.schema.name, column.definition
+        ))
+    }
+
+    fn writable(&self, key: &str, name: &str) -> Result<&Column> {
+        let column = self.schema.column(key, name)?;
+        if column.is_generated() { Err(self.unfit(key, column, "must not be a generated column")) } else { Ok(column) }
+    }
+
+    fn check_status_words(&self, column: &Column, statuses: &Statuses) -> Result<()> {
+        for status in Status::ALL {
+            let word = statuses.word(status);
+            let fits = match (column.type_name(), column.integer_bits()) {
+                ("enum", _) => column.definition.contains(&format!("'{}'", word.to_lowercase().replace('\'', "''"))),
+                (_, Some(bits)) => word.parse::<i64>().is_ok_and(|number| {
+                    let lowest = if column.is_unsigned() { 0 } else { i64::MIN >> (64 - bits) };
+                    number >= lowest && i128::from(number) < i128::from(lowest) + (1 << bits)
+                }),
+                _ => column.text_length().is_some_and(|length| word.chars().count() <= length),
+            };
+            if !fits {
+                return Err(Error::Unfit(format!(
+                    "column `{}` of `{}` ({}) cannot hold the status {word:?}; set outbox.statuses.{} to a value that it can",
+                    column.name,
+                    self.schema.name,
+                    column.definition,
+                    status.label()
+                )));
+            }
+        }
+        Ok(())
+    }
+
+    fn time(&self, key: &str, name: &str) -> Result<TimeColumn> {
+        let column = self.schema.column(key, name)?;
+        let (zone, end) = match column.type_name() {
+            "datetime" => (self.zone, LAST_DATETIME),
+            "timestamp" => (Tz::UTC, LAST_TIMESTAMP),
+            _ => return Err(self.unfit(key, column, "must be a DATETIME or a TIMESTAMP")),
+        };
+        if key != "updated_at" && column.changes_on_update() {
+            return Err(self.unfit(key, column, "must not have ON UPDATE CURRENT_TIMESTAMP"));
+        }
+        let digits = column.size().unwrap_or(0).min(6) as u32;
+        let tick = TimeDelta::microseconds(10_i64.pow(6 - digits));
+        Ok(TimeColumn { name: column.quoted(), zone, tick, end, nullable: column.nullable })
+    }
+
+    fn ordering(&self, key: &str, leased: Option<&str>, status: &Column, id: &Column) -> Result<Ordering> {
+        let key = self.schema.column("ordering_key", key)?;
+        let leased = leased.map(|name| self.schema.column("key_leased", name)).transpose()?;
+        let order: Vec<_> = [Some(status), Some(key), leased].into_iter().flatten().collect();
+        // A generated key that is NULL once the row has ended needs no status in its index.
+        let index = match self.schema.index_on(&order[1..], id).filter(|_| key.is_generated()) {
+            Some(index) => index,
+            None => self.index(&order, id, "finding a key's first row would read every row")?,
+        };
+        Ok(Ordering { key: key.quoted(), index, leased: leased.map(Column::quoted) })
+    }
+
+    fn index(&self, columns: &[&Column], id: &Column, harm: &str) -> Result<String> {
+        self.schema.index_on(columns, id).ok_or_else(|| {
+            let list = columns.iter().map(|column| column.quoted()).collect::<Vec<_>>().join(", ");
+            Error::Unfit(format!(
+                "`{0}` has no index on exactly ({list}), so {harm}; run: ALTER TABLE `{0}` ADD INDEX ({list})",
+                self.schema.name
+            ))
+        })
+    }
+}
