@@ -1,0 +1,95 @@
+//! Firebase Cloud Messaging, HTTP v1.
+
+mod body;
+mod oauth;
+mod reply;
+
+use std::{path::PathBuf, time::Instant};
+
+use anyhow::{Context, ensure};
+use futures_util::future::BoxFuture;
+use hyper::body::Bytes;
+use reqwest::header::{AUTHORIZATION, CONTENT_TYPE, HeaderMap, HeaderValue};
+
+use self::{body::Options, oauth::Credentials};
+use super::{
+    Destination, Request,
+    http::{Http, Protocol},
+    in_time,
+};
+use crate::{
+    config,
+    message::Message,
+    row::{Failure, Outcome},
+};
+
+pub struct Fcm {
+    http: Http,
+    credentials: Credentials,
+    options: Options,
+}
+
+impl Fcm {
+    pub fn new(config: &config::Fcm, dispatch: &config::Dispatch) -> anyhow::Result<Self> {
+        let from_environment =
+            || std::env::var_os("GOOGLE_APPLICATION_CREDENTIALS").filter(|path| !path.is_empty()).map(PathBuf::from);
+        let key_file = config.credentials_file.clone().or_else(from_environment).context(
+            "fcm.credentials_file is not set; set it, or GOOGLE_APPLICATION_CREDENTIALS, to the service account's key file",
+        )?;
+        let credentials =
+            Credentials::read(&key_file, config.ca_file.as_deref(), dispatch).context("fcm.credentials_file")?;
+        let url = format!(
+            "{}/v1/projects/{}/messages:send",
+            config.endpoint.trim().trim_end_matches('/'),
+            credentials.project_id
+        );
+        let http = Http::new(&url, Protocol::Http2, config.ca_file.as_deref(), dispatch).context("fcm.endpoint")?;
+        Ok(Self { http, credentials, options: Options { priority: config.priority, min_ttl: *config.min_ttl } })
+    }
+
+    async fn post(&self, body: Bytes, target: &str, start_by: Option<Instant>) -> Outcome {
+        let mut refused = None;
+        loop {
+            let access = self.credentials.access(refused.as_ref()).await?;
+            start_by.map_or(Ok(()), in_time)?;
+            let mut headers = HeaderMap::with_capacity(6);
+            headers.insert(AUTHORIZATION, access.clone());
+            headers.insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
+            let reply = self.http.post(headers, body.clone()).await?;
+            let outcome = reply::judge(&reply, target);
+            if refused.is_some() || !reply::is_access_expired(&reply, &outcome) {
+                return outcome;
+            }
+            refused = Some(access);
+        }
+    }
+}
+
+impl Destination for Fcm {
+    fn check_columns(&self, columns: &[String]) -> anyhow::Result<()> {
+        let has_target = columns.iter().any(|name| name == "token" || name == "topic");
+        ensure!(
+            has_target,
+            "message.load selects neither `token` nor `topic`, so FCM has no recipient; add one of them"
+        );
+        Ok(())
+    }
+
+    fn request(&self, message: Message<'_>) -> Result<Request, Failure> {
+        body::request(message, self.options)
+    }
+
+    fn send(&self, request: Request, start_by: Instant) -> BoxFuture<'_, Outcome> {
+        Box::pin(async move { self.post(request.body.into(), &request.recipient, Some(start_by)).await })
+    }
+
+    fn warm_up(&self) -> BoxFuture<'_, Outcome> {
+        Box::pin(self.credentials.renew_early())
+    }
+
+    fn check(&self) -> Option<BoxFuture<'_, Outcome>> {
+        const TOPIC: &str = "outbox-relay-check";
+        let body = serde_json::json!({ "validate_only": true, "message": { "topic": TOPIC } });
+        Some(Box::pin(self.post(body.to_string().into(), TOPIC, None)))
+    }
+}

@@ -1,0 +1,96 @@
+//! Webhooks, signed to the Standard Webhooks specification.
+
+use std::time::Instant;
+
+use anyhow::Context;
+use aws_lc_rs::hmac;
+use base64::{Engine, prelude::BASE64_STANDARD};
+use chrono::Utc;
+use futures_util::future::BoxFuture;
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
+use reqwest::header::{CONTENT_TYPE, HeaderMap, HeaderName, HeaderValue};
+use secrecy::ExposeSecret;
+
+use super::{
+    Destination, Request,
+    http::{Http, Protocol},
+};
+use crate::{
+    config,
+    message::{Message, bad_message},
+    row::{Failure, Fault, Outcome},
+};
+
+/// An id goes into a header, and may hold no dot, which separates the signed parts.
+const ESCAPED_IN_ID: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_');
+
+pub struct Webhook {
+    http: Http,
+    headers: HeaderMap,
+    keys: Vec<hmac::Key>,
+}
+
+impl Webhook {
+    pub fn new(name: &str, config: &config::Webhook, dispatch: &config::Dispatch) -> anyhow::Result<Self> {
+        let section = format!("webhooks.{name}");
+        let url =
+            config.url.as_ref().with_context(|| format!("{section}.url is not set; set it to the receiver's URL"))?;
+        let http = Http::new(url.expose_secret(), Protocol::Negotiated, config.ca_file.as_deref(), dispatch);
+        let mut http = http.with_context(|| format!("{section}.url"))?;
+        let mut headers = http.take_basic_auth()?;
+        headers.insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
+
+        let secrets = config::secrets(&section, &config.secrets, config.secrets_file.as_deref())?;
+        let keys = secrets.iter().map(|secret| {
+            let bytes = BASE64_STANDARD.decode(secret.expose_secret().trim().strip_prefix("whsec_")?).ok()?;
+            (!bytes.is_empty()).then(|| hmac::Key::new(hmac::HMAC_SHA256, &bytes))
+        });
+        let keys = keys.collect::<Option<_>>().with_context(|| {
+            format!(r#"{section}.secrets: a secret is `whsec_` and base64; make one with: echo "whsec_$(openssl rand -base64 32)""#)
+        })?;
+        Ok(Self { http, headers, keys })
+    }
+
+    fn signed_headers(&self, request: &Request) -> Result<HeaderMap, Failure> {
+        let timestamp = Utc::now().timestamp().to_string();
+        let sign = |key| {
+            let mut signer = hmac::Context::with_key(key);
+            for part in [request.id.as_bytes(), b".", timestamp.as_bytes(), b".", &request.body] {
+                signer.update(part);
+            }
+            format!("v1,{}", BASE64_STANDARD.encode(signer.sign()))
+        };
+        let signatures = self.keys.iter().map(sign).collect::<Vec<_>>().join(" ");
+
+        let mut headers = self.headers.clone();
+        for (name, value) in
+            [("webhook-id", &request.id), ("webhook-timestamp", &timestamp), ("webhook-signature", &signatures)]
+        {
+            let value =
+                HeaderValue::from_str(value).map_err(|_| bad_message(format!("{name} does not fit a header")))?;
+            headers.insert(HeaderName::from_static(name), value);
+        }
+        Ok(headers)
+    }
+}
+
+impl Destination for Webhook {
+    fn request(&self, message: Message<'_>) -> Result<Request, Failure> {
+        let id = utf8_percent_encode(&message.id, ESCAPED_IN_ID).to_string();
+        Ok(Request { id, body: message.body()?, recipient: message.id })
+    }
+
+    fn send(&self, request: Request, _start_by: Instant) -> BoxFuture<'_, Outcome> {
+        Box::pin(async move {
+            let reply = self.http.post(self.signed_headers(&request)?, request.body).await?;
+            // A receiver's reply may echo the payload, so only its status is kept.
+            let failure = || reply.failure(format!("HTTP {}", reply.status));
+            match reply.status.as_u16() {
+                200..=299 => Ok(()),
+                // Not 400: many receivers answer a wrong signature with it.
+                413 | 422 => Err(failure().blame(Fault::Permanent)),
+                _ => Err(failure()),
+            }
+        })
+    }
+}

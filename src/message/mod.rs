@@ -1,0 +1,104 @@
+//! Makes a message from what the load query returned.
+
+mod templates;
+
+use std::borrow::Cow;
+
+use anyhow::ensure;
+
+use self::templates::Templates;
+use crate::{
+    config,
+    row::{Cause, Failure, Fault, RowId, Source, Time},
+};
+
+/// Named texts, in the order of their names.
+pub type Fields<'a> = Vec<(Cow<'a, str>, String)>;
+
+#[derive(Debug, Default)]
+pub struct Content<'a> {
+    pub data: Fields<'a>,
+    /// What the device shows by itself. Empty for a data-only message.
+    pub notification: Fields<'a>,
+}
+
+pub struct Composer {
+    templates: Option<Templates>,
+    id_prefix: String,
+}
+
+impl Composer {
+    pub fn new(config: &config::Message) -> anyhow::Result<Self> {
+        let templates = config.templates.as_deref().map(|path| Templates::read(path, config)).transpose()?;
+        Ok(Self { templates, id_prefix: config.id_prefix.clone() })
+    }
+
+    /// Checks that the load query's columns are enough to make messages from.
+    pub fn check_columns(&self, columns: &[String]) -> anyhow::Result<()> {
+        match &self.templates {
+            Some(templates) => templates.check_columns(columns),
+            None => {
+                let has_payload = columns.iter().any(|name| name == "payload");
+                ensure!(has_payload, "message.load selects no `payload`; add that column, or set message.templates");
+                Ok(())
+            }
+        }
+    }
+
+    pub fn message<'a>(&'a self, id: &RowId, source: &'a Source, now: Time, expires_at: Time) -> Message<'a> {
+        Message { id: format!("{}{id}", self.id_prefix), source, now, expires_at, receipt: None, composer: self }
+    }
+}
+
+/// One attempt's message. Each destination takes the parts that it needs.
+pub struct Message<'a> {
+    /// The same in every attempt, so that a receiver can drop a duplicate.
+    pub id: String,
+    pub source: &'a Source,
+    pub now: Time,
+    pub expires_at: Time,
+    /// What a device sends back to confirm that the message arrived.
+    pub receipt: Option<String>,
+    composer: &'a Composer,
+}
+
+impl<'a> Message<'a> {
+    /// The kind's template, rendered. With no templates, the members of the JSON object in `payload`.
+    pub fn content(&self) -> Result<Content<'a>, Failure> {
+        if let Some(templates) = &self.composer.templates {
+            return templates.render(self.source);
+        }
+        let members: serde_json::Map<_, _> =
+            serde_json::from_slice(self.payload()?).map_err(|error| not_json("payload", "a JSON object", &error))?;
+        let text = |value| match value {
+            serde_json::Value::String(text) => text,
+            other => other.to_string(),
+        };
+        Ok(Content {
+            data: members.into_iter().map(|(name, value)| (name.into(), text(value))).collect(),
+            ..Content::default()
+        })
+    }
+
+    /// `payload` byte for byte. If the load query selects none, the kind's template as a JSON object.
+    pub fn body(&self) -> Result<Vec<u8>, Failure> {
+        if self.source.has("payload") {
+            return Ok(self.payload()?.to_vec());
+        }
+        let members = self.content()?.data.into_iter().map(|(name, text)| (name.into_owned(), text.into()));
+        Ok(serde_json::Value::Object(members.collect()).to_string().into_bytes())
+    }
+
+    fn payload(&self) -> Result<&'a [u8], Failure> {
+        self.source.bytes("payload").ok_or_else(|| bad_message("`payload` is NULL"))
+    }
+}
+
+pub fn bad_message(detail: impl Into<String>) -> Failure {
+    Cause::BadMessage.because(Fault::Permanent, detail)
+}
+
+/// Gives the place only: serde's own text may quote the value.
+fn not_json(column: &str, expected: &str, error: &serde_json::Error) -> Failure {
+    bad_message(format!("`{column}` is not {expected} (line {}, column {})", error.line(), error.column()))
+}
