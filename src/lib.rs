@@ -1,1 +1,17 @@
-//! A relay for MySQL outbox tables.
+//! Delivers the rows of a MySQL outbox table to FCM and webhooks.
+//!
+//! Imports run one way: `cli`, `relay`, `intake`, `dispatch`, then `store` beside `destination` and `message`,
+//! and last `row`. The library exists for the binary and its tests, and promises no stable interface.
+
+pub mod cli;
+pub mod config;
+mod destination;
+mod dispatch;
+mod http;
+mod intake;
+mod logging;
+mod message;
+mod metrics;
+mod relay;
+pub mod row;
+pub mod store;

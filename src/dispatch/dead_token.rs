@@ -1,0 +1,93 @@
+//! Clears a dead token without ever queueing on the application's row.
+
+use std::{sync::Arc, time::Duration};
+
+use backon::{BackoffBuilder, ExponentialBuilder};
+use tokio::sync::Semaphore;
+
+use super::Dispatcher;
+use crate::{
+    row::{Cause, Failure, Fault, RowId, Source},
+    store,
+};
+
+const CONNECTIONS: usize = 4;
+const MOST_POSTPONED: usize = 1000;
+/// The row's result waits for these tries, because the lock may be a new token being registered.
+const QUICK_TRIES: usize = 4;
+const TIME_TO_GIVE_UP: Duration = Duration::from_secs(600);
+
+pub struct TokenCleaner {
+    connections: Semaphore,
+    postponed: Arc<Semaphore>,
+}
+
+impl Default for TokenCleaner {
+    fn default() -> Self {
+        Self { connections: Semaphore::new(CONNECTIONS), postponed: Arc::new(Semaphore::new(MOST_POSTPONED)) }
+    }
+}
+
+enum Token {
+    Gone,
+    Replaced,
+    StillThere,
+}
+
+impl Dispatcher {
+    /// Returns the failure to settle the row with: another one if the recipient has a new token by now.
+    pub(super) async fn bury(self: &Arc<Self>, id: &RowId, source: &Source, failure: Failure) -> Failure {
+        let mut delays = ExponentialBuilder::new()
+            .with_min_delay(Duration::from_millis(25))
+            .with_max_delay(Duration::from_secs(5))
+            .without_max_times()
+            .with_total_delay(Some(TIME_TO_GIVE_UP))
+            .build();
+        for delay in delays.by_ref().take(QUICK_TRIES) {
+            match self.clear(id, source).await {
+                Ok(Token::Gone) => return failure,
+                Ok(Token::Replaced) => {
+                    return Cause::TokenChanged.because(Fault::Nobody, "the dead token has been replaced");
+                }
+                Ok(Token::StillThere) => tokio::time::sleep(delay).await,
+                // Whether there is a new token is unknown, so the row must not fail yet.
+                Err(error) if error.is_temporary() => return failure.blame(Fault::Configuration),
+                Err(error) => {
+                    tracing::error!(row = %id.printable(), error = %error.without_data(), "fcm.clear_token failed");
+                    return failure;
+                }
+            }
+        }
+
+        // A token that is left is found dead again by the recipient's next message.
+        if let Ok(permit) = self.context.token_cleaner.postponed.clone().try_acquire_owned() {
+            let (dispatcher, id, source) = (self.clone(), id.clone(), source.clone());
+            let keep_trying = async move {
+                for delay in delays {
+                    tokio::time::sleep(delay).await;
+                    if matches!(dispatcher.clear(&id, &source).await, Ok(Token::Gone | Token::Replaced)) {
+                        break;
+                    }
+                }
+                drop(permit);
+            };
+            self.context.attempts.spawn(self.context.stopping.clone().run_until_cancelled_owned(keep_trying));
+        }
+        failure
+    }
+
+    async fn clear(&self, id: &RowId, sent: &Source) -> store::Result<Token> {
+        let store = &self.context.store;
+        let _connection = self.context.token_cleaner.connections.acquire().await;
+        if store.clear_token(sent).await? {
+            self.context.metrics.tokens_cleared.inc();
+            return Ok(Token::Gone);
+        }
+        let current = store.load(std::slice::from_ref(id)).await?.remove(id).and_then(Result::ok);
+        Ok(match current.as_ref().and_then(|source| source.bytes("token")).filter(|token| !token.is_empty()) {
+            Some(token) if Some(token) != sent.bytes("token") => Token::Replaced,
+            Some(_) if store.clears_tokens() => Token::StillThere,
+            _ => Token::Gone,
+        })
+    }
+}

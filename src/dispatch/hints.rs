@@ -1,0 +1,114 @@
+//! A bounded queue of ids that are worth a claim. Losing one costs latency only: the poller finds its row.
+
+use std::{
+    collections::{BTreeMap, VecDeque},
+    time::{Duration, Instant},
+};
+
+use parking_lot::Mutex;
+use tokio::sync::Notify;
+
+use crate::row::{RowId, Time};
+
+const CAPACITY: usize = 4096;
+/// An id that a claim did not find is tried again after 1, 2, 4… ms: about four seconds in all.
+const MOST_MISSES: u32 = 12;
+
+#[derive(Debug, Clone)]
+pub struct Hint {
+    pub id: RowId,
+    /// Known if the id came from the binlog.
+    pub committed_at: Option<Time>,
+    /// It must have a claim to itself.
+    alone: bool,
+    misses: u32,
+}
+
+impl Hint {
+    pub fn polled(id: RowId) -> Self {
+        Self { id, committed_at: None, alone: false, misses: 0 }
+    }
+
+    pub fn committed(id: RowId, at: Time) -> Self {
+        Self { committed_at: Some(at), ..Self::polled(id) }
+    }
+
+    pub fn alone(id: RowId) -> Self {
+        Self { alone: true, ..Self::polled(id) }
+    }
+}
+
+#[derive(Default)]
+pub struct Hints {
+    state: Mutex<State>,
+    added: Notify,
+}
+
+#[derive(Default)]
+struct State {
+    ready: VecDeque<Hint>,
+    /// By when each is ready again, and a serial number that keeps the keys apart.
+    missed: BTreeMap<(Instant, u64), Hint>,
+    serial: u64,
+}
+
+impl Hints {
+    /// Returns false if some were dropped. The oldest go first, so that a new row is not kept behind a backlog.
+    #[must_use]
+    pub fn push(&self, hints: impl IntoIterator<Item = Hint>) -> bool {
+        let mut state = self.state.lock();
+        state.ready.extend(hints);
+        let excess = state.ready.len().saturating_sub(CAPACITY);
+        state.ready.drain(..excess);
+        if !state.ready.is_empty() {
+            self.added.notify_one();
+        }
+        excess == 0
+    }
+
+    /// Tries these again later. Returns false if some were given up.
+    #[must_use]
+    pub fn missed(&self, hints: impl IntoIterator<Item = Hint>) -> bool {
+        let (mut state, now, mut all_kept) = (self.state.lock(), Instant::now(), true);
+        for hint in hints {
+            if hint.misses >= MOST_MISSES || state.missed.len() >= CAPACITY {
+                all_kept = false;
+                continue;
+            }
+            state.serial += 1;
+            let key = (now + Duration::from_millis(1 << hint.misses), state.serial);
+            state.missed.insert(key, Hint { misses: hint.misses + 1, ..hint });
+            self.added.notify_one();
+        }
+        all_kept
+    }
+
+    /// Waits until some are ready, and returns how many.
+    pub async fn wait(&self) -> usize {
+        loop {
+            let next = {
+                let (mut state, now) = (self.state.lock(), Instant::now());
+                while let Some(entry) = state.missed.first_entry().filter(|entry| entry.key().0 <= now) {
+                    let hint = entry.remove();
+                    state.ready.push_back(hint);
+                }
+                if !state.ready.is_empty() {
+                    return state.ready.len();
+                }
+                state.missed.first_key_value().map(|((instant, _), _)| *instant)
+            };
+            match next {
+                Some(instant) => drop(tokio::time::timeout_at(instant.into(), self.added.notified()).await),
+                None => self.added.notified().await,
+            }
+        }
+    }
+
+    /// The next batch, of at most `most`.
+    pub fn take(&self, most: usize) -> Vec<Hint> {
+        let mut state = self.state.lock();
+        let together = state.ready.iter().take(most).take_while(|hint| !hint.alone).count();
+        let count = together.max(1).min(state.ready.len());
+        state.ready.drain(..count).collect()
+    }
+}

@@ -1,0 +1,204 @@
+//! The one dispatch path: claim, load, render, send, settle.
+
+mod alarm;
+mod attempt;
+mod credentials;
+mod dead_token;
+mod gate;
+mod hints;
+mod load;
+mod rate;
+mod report;
+mod settler;
+
+use std::{
+    collections::{HashMap, HashSet},
+    sync::{Arc, atomic::AtomicBool},
+    time::{Duration, Instant},
+};
+
+use parking_lot::Mutex;
+use tokio::sync::mpsc;
+use tokio_util::{sync::CancellationToken, task::TaskTracker};
+
+use self::attempt::Attempt;
+pub use self::{
+    alarm::Alarm,
+    dead_token::TokenCleaner,
+    gate::{Gate, Lane, Room},
+    hints::{Hint, Hints},
+    rate::Rate,
+    settler::{Finished, settle_results},
+};
+use crate::{
+    destination::{Destination, Routing},
+    message::Composer,
+    metrics::{DestinationMetrics, Metrics},
+    row::{Newness, OrderingKey, RowId, Time, between},
+    store::{self, ClaimOutcome, Cursor, Route, Selection, Store},
+};
+
+/// Rows that a poll looks at in a pause, for one to probe with and for those that have expired.
+const PAUSED_PAGE: usize = 500;
+
+/// What all destinations' dispatchers share.
+pub struct Context {
+    pub store: Arc<Store>,
+    pub composer: Composer,
+    pub routing: Routing,
+    pub metrics: Arc<Metrics>,
+    pub rate: Rate,
+    pub token_cleaner: TokenCleaner,
+    pub timeout: Duration,
+    pub results: mpsc::Sender<Finished>,
+    /// Ordering keys whose next row may be free to go.
+    pub freed_keys: mpsc::Sender<OrderingKey>,
+    /// When the open binlog stream began.
+    pub binlog_since: Mutex<Option<Time>>,
+    /// Set while the load query fails for every row.
+    pub load_is_broken: Arc<AtomicBool>,
+    /// Once cancelled, nothing more is claimed and no send starts.
+    pub stopping: CancellationToken,
+    pub attempts: TaskTracker,
+}
+
+/// Sends one destination's rows.
+pub struct Dispatcher {
+    pub context: Arc<Context>,
+    pub name: String,
+    /// Its position in the routing.
+    pub index: usize,
+    pub gate: Arc<Gate>,
+    pub alarm: Arc<Alarm>,
+    pub hints: Hints,
+    destination: Arc<dyn Destination>,
+    metrics: Arc<DestinationMetrics>,
+    /// Whether these credentials have had a message accepted.
+    has_delivered: AtomicBool,
+}
+
+/// What a claim along the due index found.
+pub struct Polled {
+    pub cursor: Option<Cursor>,
+    pub expired_any: bool,
+}
+
+impl Dispatcher {
+    pub fn new(
+        context: Arc<Context>,
+        index: usize,
+        name: String,
+        destination: Arc<dyn Destination>,
+        max_in_flight: usize,
+    ) -> Arc<Self> {
+        let (alarm, metrics) = (Arc::<Alarm>::default(), context.metrics.destination(&name));
+        let gate = Gate::new(&name, max_in_flight, alarm.clone(), metrics.clone());
+        let (hints, has_delivered) = Default::default();
+        Arc::new(Self { context, name, index, gate, alarm, hints, destination, metrics, has_delivered })
+    }
+
+    /// Waits for room for up to `wanted` rows. `None` once the relay is stopping.
+    pub async fn room(&self, lane: Lane, wanted: usize) -> Option<Room> {
+        self.context.stopping.run_until_cancelled(self.gate.room(lane, wanted.min(self.context.rate.batch()))).await
+    }
+
+    pub fn hint(&self, hints: impl IntoIterator<Item = Hint>) {
+        if !self.hints.push(hints) {
+            self.alarm.sweep();
+        }
+    }
+
+    /// Claims hinted rows until the relay stops. A batch is whatever came in during the last claim.
+    pub async fn follow_hints(self: Arc<Self>) {
+        while let Some(ready) = self.context.stopping.run_until_cancelled(self.hints.wait()).await
+            && let Some(room) = self.room(Lane::Hints, ready).await
+        {
+            let hints = self.hints.take(room.size());
+            let committed_since = hints.iter().map(|hint| hint.committed_at).min().flatten();
+            match self
+                .dispatch_ids(hints, room, committed_since.map_or(Newness::Unknown, Newness::CommittedSince))
+                .await
+            {
+                Ok(missing) => {
+                    if !self.hints.missed(missing) {
+                        self.alarm.ring();
+                    }
+                }
+                // The poller reports the error, and sweeps until it succeeds.
+                Err(_) => self.alarm.sweep(),
+            }
+        }
+    }
+
+    /// Returns the hints whose rows were locked or not visible.
+    pub async fn dispatch_ids(
+        self: &Arc<Self>,
+        mut hints: Vec<Hint>,
+        room: Room,
+        newness: Newness,
+    ) -> store::Result<Vec<Hint>> {
+        let ids: Vec<_> = hints.iter().map(|hint| hint.id.clone()).collect();
+        let commits = hints.iter().filter_map(|hint| Some((&hint.id, hint.committed_at?))).collect();
+        let outcome = self.dispatch(Selection::Ids(&ids), room, newness, &commits).await?;
+        let seen: HashSet<_> = outcome.seen.iter().filter(|id| !outcome.contended.contains(id)).collect();
+        hints.retain(|hint| !seen.contains(&hint.id));
+        Ok(hints)
+    }
+
+    pub async fn dispatch_due(
+        self: &Arc<Self>,
+        route: &Route,
+        after: &Cursor,
+        room: Room,
+        newness: Newness,
+    ) -> store::Result<Polled> {
+        let limit = if self.gate.next_probe().is_some() { PAUSED_PAGE } else { room.size().max(1) };
+        let outcome = self.dispatch(Selection::Due { route, after, limit }, room, newness, &HashMap::new()).await?;
+        self.hint(outcome.contended.into_iter().map(Hint::polled));
+        Ok(Polled { cursor: outcome.cursor, expired_any: !outcome.settled.is_empty() })
+    }
+
+    /// Returns once every claimed row's send has started.
+    async fn dispatch(
+        self: &Arc<Self>,
+        selection: Selection<'_>,
+        mut room: Room,
+        newness: Newness,
+        commits: &HashMap<&RowId, Time>,
+    ) -> store::Result<ClaimOutcome> {
+        let claim = self.context.store.claim(selection, room.size(), newness).await?;
+        // The load runs while the commit waits for the disk.
+        let ids = claim.ids();
+        let (outcome, mut loaded) = tokio::join!(claim.commit(), self.load(&ids));
+        let mut outcome = outcome?;
+
+        let rooms: Vec<_> = outcome.claimed.iter().map(|_| room.take_one()).collect();
+        drop(room);
+        for (claimed, room) in outcome.claimed.drain(..).zip(rooms) {
+            let source = loaded.take(&claimed.row.id);
+            if source.is_ok() {
+                self.context.stopping.run_until_cancelled(self.context.rate.turn()).await;
+            }
+            let attempt = Attempt {
+                dispatcher: self.clone(),
+                committed_at: commits.get(&claimed.row.id).copied(),
+                claimed,
+                room,
+            };
+            self.context.attempts.spawn(attempt.run(source));
+        }
+
+        for (row, settlement) in &outcome.settled {
+            self.report(row, settlement, commits.get(&row.id).copied());
+        }
+        self.hint(outcome.alone.drain(..).map(Hint::alone));
+        if let Some(due) = outcome.next_due {
+            self.wake_poller_at(due);
+        }
+        Ok(outcome)
+    }
+
+    pub fn wake_poller_at(&self, time: Time) {
+        self.alarm.wake_at(Instant::now() + between(self.context.store.now(), time));
+    }
+}

@@ -1,0 +1,105 @@
+//! Writes results in batches, and keeps them for as long as MySQL is away or their rows are locked.
+
+use std::{
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use backon::{ExponentialBuilder, Retryable};
+use tokio::sync::mpsc;
+use tokio_util::sync::CancellationToken;
+
+use super::Dispatcher;
+use crate::{
+    row::{Settlement, Time, between},
+    store::{self, Claimed, Settled, Store},
+};
+
+const BATCH: usize = 1000;
+const SHORTEST_WAIT: Duration = Duration::from_millis(2);
+const LONGEST_WAIT: Duration = Duration::from_millis(500);
+
+/// An attempt's result that is yet to be written.
+pub struct Finished {
+    pub(super) dispatcher: Arc<Dispatcher>,
+    pub(super) claimed: Claimed,
+    pub(super) settlement: Settlement,
+    pub(super) committed_at: Option<Time>,
+}
+
+/// Returns once `no_more` is cancelled and every result is written.
+pub async fn settle_results(store: Arc<Store>, mut results: mpsc::Receiver<Finished>, no_more: CancellationToken) {
+    let mut postponed = Postponed { results: Vec::new(), wait: SHORTEST_WAIT, retry_at: Instant::now() };
+    while !(results.is_closed() && results.is_empty() && postponed.results.is_empty()) {
+        let mut batch = Vec::new();
+        tokio::select! {
+            biased;
+            () = tokio::time::sleep_until(postponed.retry_at.into()), if !postponed.results.is_empty() => batch = postponed.take(),
+            1.. = results.recv_many(&mut batch, BATCH) => {}
+            () = no_more.cancelled(), if !results.is_closed() => results.close(),
+            else => {}
+        }
+        postponed.add(settle(&store, batch).await);
+    }
+}
+
+/// Results whose rows were locked.
+struct Postponed {
+    results: Vec<Finished>,
+    wait: Duration,
+    retry_at: Instant,
+}
+
+impl Postponed {
+    fn add(&mut self, results: Vec<Finished>) {
+        if self.results.is_empty() {
+            self.wait = if results.is_empty() { SHORTEST_WAIT } else { (self.wait * 2).min(LONGEST_WAIT) };
+            self.retry_at = Instant::now() + self.wait;
+        }
+        self.results.extend(results);
+    }
+
+    fn take(&mut self) -> Vec<Finished> {
+        self.retry_at = Instant::now() + self.wait;
+        self.results.drain(..self.results.len().min(BATCH)).collect()
+    }
+}
+
+/// Returns the results that have to wait.
+async fn settle(store: &Store, batch: Vec<Finished>) -> Vec<Finished> {
+    let (mut batches, mut postponed) = (vec![batch], Vec::new());
+    while let Some(mut batch) = batches.pop().filter(|batch| !batch.is_empty()) {
+        match write(store, &batch).await {
+            Ok(states) => {
+                for (finished, state) in batch.into_iter().zip(states) {
+                    match state {
+                        Settled::Written => finished.dispatcher.report(
+                            &finished.claimed.row,
+                            &finished.settlement,
+                            finished.committed_at,
+                        ),
+                        Settled::Stale => finished.report_stale(),
+                        Settled::Locked => postponed.push(finished),
+                    }
+                }
+            }
+            // A constraint or a trigger that refuses one row must not hold up the others.
+            Err(_) if batch.len() > 1 => batches.extend([batch.split_off(batch.len() / 2), batch]),
+            Err(error) => {
+                batch.retain(|Finished { claimed, .. }| {
+                    tracing::error!(row = %claimed.row.id.printable(), %error, "cannot write the row's result");
+                    between(claimed.claimed_at(), claimed.now()) < store.rules.lease
+                });
+                postponed.append(&mut batch);
+            }
+        }
+    }
+    postponed
+}
+
+async fn write(store: &Store, batch: &[Finished]) -> store::Result<Vec<Settled>> {
+    let changes: Vec<_> = batch.iter().map(|finished| (&finished.claimed, &finished.settlement.change)).collect();
+    let backoff =
+        ExponentialBuilder::new().with_min_delay(SHORTEST_WAIT).with_max_delay(LONGEST_WAIT).without_max_times();
+    (|| store.settle(&changes)).retry(backoff).when(store::Error::is_temporary).await
+}

@@ -1,0 +1,9 @@
+//! The ways in which rows come to a dispatcher: the binlog, the poller, and a freed ordering key.
+
+mod events;
+mod keys;
+mod poller;
+mod router;
+mod tailer;
+
+pub use self::{keys::follow_keys, poller::Poller, router::Router, tailer::Tailer};

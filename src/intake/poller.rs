@@ -1,0 +1,261 @@
+//! Finds one destination's due rows, and the new rows that the binlog did not bring.
+//!
+//! Four scans along the due index take turns, a batch each, so that none starves another:
+//!
+//! - `oldest` claims due rows from the start;
+//! - `recent`, while that one works off a backlog, claims those that have just come due;
+//! - `ahead` looks for rows with a head start among those that are not due, a page a poll;
+//! - `newest`, while that one is under way, looks where rows that were just written would be.
+
+use std::{
+    collections::{HashMap, VecDeque},
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use crate::{
+    dispatch::{Dispatcher, Hint, Lane},
+    row::{Newness, RowId, Time},
+    store::{self, Cursor, Route},
+};
+
+const SWEEP_PAGE: usize = 1000;
+/// Retries that come due close together share a poll.
+const SHORTEST_GAP: Duration = Duration::from_millis(10);
+const SHORTEST_GAP_WHEN_BUSY: Duration = Duration::from_millis(200);
+/// For due rows that a poll had to skip or leave, whatever the interval.
+const LONGEST_GAP_WITH_DUE_ROWS: Duration = Duration::from_secs(1);
+const GAP_AFTER_AN_ERROR: Duration = Duration::from_millis(250);
+/// A row's times are set before its commit. `recent` and `newest` start this much early.
+const COMMIT_SLACK: Duration = Duration::from_secs(2);
+/// `oldest` goes back to the start this often, for rows that it had to skip.
+const LONGEST_PASS: Duration = Duration::from_secs(10);
+
+pub struct Poller {
+    dispatcher: Arc<Dispatcher>,
+    interval: Duration,
+    routes: HashMap<Route, Scans>,
+    newness: Newness,
+    polled_at: Instant,
+    next_poll: Instant,
+}
+
+/// A scan that is `None` has reached its end.
+struct Scans {
+    oldest: Option<Cursor>,
+    oldest_since: Instant,
+    recent: Option<Cursor>,
+    ahead: Sweep,
+    newest: Sweep,
+    /// A whole sweep was asked for, and has yet to begin.
+    sweep_wanted: bool,
+    /// `oldest` waits for the next poll.
+    resting: bool,
+    last_poll: Time,
+}
+
+#[derive(Default)]
+struct Sweep {
+    cursor: Option<Cursor>,
+    found: VecDeque<RowId>,
+    /// It goes on to the end, even through pages with nothing to claim.
+    thorough: bool,
+    /// It waits for the next poll.
+    resting: bool,
+}
+
+impl Sweep {
+    fn from(time: Time, thorough: bool) -> Self {
+        Self { cursor: Some(Cursor::at(time)), thorough, ..Self::default() }
+    }
+
+    fn is_done(&self) -> bool {
+        self.cursor.is_none() && self.found.is_empty()
+    }
+}
+
+impl Poller {
+    pub fn new(dispatcher: Arc<Dispatcher>, interval: Duration) -> Self {
+        dispatcher.alarm.sweep();
+        let now = Instant::now();
+        Self { dispatcher, interval, routes: HashMap::new(), newness: Newness::Unknown, polled_at: now, next_poll: now }
+    }
+
+    /// Runs until the relay stops.
+    pub async fn run(mut self) {
+        let context = self.dispatcher.context.clone();
+        let mut last_error = None;
+        while !context.stopping.is_cancelled() {
+            let error = self.work().await.err();
+            let text = error.as_ref().map(ToString::to_string);
+            if let Some(error) = error {
+                if text != last_error {
+                    tracing::error!(destination = self.dispatcher.name, %error, "the poll failed");
+                }
+                if !error.is_temporary() {
+                    let _ = context.store.reinspect().await;
+                }
+                self.routes.clear();
+                self.dispatcher.alarm.sweep();
+                context.stopping.run_until_cancelled(tokio::time::sleep(GAP_AFTER_AN_ERROR)).await;
+            }
+            last_error = text;
+        }
+    }
+
+    /// One poll, the scans that it starts, and the wait for the next.
+    async fn work(&mut self) -> store::Result<()> {
+        self.poll().await?;
+        let dispatcher = self.dispatcher.clone();
+        let stopping = &dispatcher.context.stopping;
+        while !stopping.is_cancelled() && self.step().await? {
+            let alarmed = dispatcher.alarm.is_due() && self.polled_at.elapsed() >= SHORTEST_GAP_WHEN_BUSY;
+            if alarmed || Instant::now() >= self.next_poll {
+                return Ok(());
+            }
+        }
+        let next_probe = dispatcher.gate.next_probe().filter(|instant| *instant > self.polled_at);
+        let rest = async {
+            tokio::time::sleep_until((self.polled_at + SHORTEST_GAP.min(self.interval)).into()).await;
+            dispatcher.alarm.wait(next_probe.map_or(self.next_poll, |instant| instant.min(self.next_poll))).await;
+        };
+        stopping.run_until_cancelled(rest).await;
+        Ok(())
+    }
+
+    /// Looks, without locking, at what each route holds, and starts the scans that have something to find.
+    pub async fn poll(&mut self) -> store::Result<()> {
+        let dispatcher = &self.dispatcher;
+        let (store, routing) = (&dispatcher.context.store, &dispatcher.context.routing);
+        self.polled_at = Instant::now();
+        self.next_poll = self.polled_at + self.interval;
+        let (sweep_wanted, now) = (dispatcher.alarm.reset(), store.now());
+
+        let mut routes = store.routes(&["", &dispatcher.name]).await?;
+        routes.retain(|route| routing.owner(route.0.as_deref()) == dispatcher.index);
+        self.routes.retain(|route, _| routes.contains(route));
+        let mut earliest = None;
+        for route in routes {
+            let outlook = store.outlook(&route, now).await?;
+            earliest = earliest.into_iter().chain(outlook.earliest).min();
+            let scans = self.routes.entry(route).or_insert_with(|| Scans::new(now));
+            scans.sweep_wanted |= sweep_wanted;
+            scans.restart(now, outlook.any_due, outlook.upcoming.is_some(), store.rules.head_start);
+            if outlook.any_due {
+                self.next_poll = self.next_poll.min(self.polled_at + LONGEST_GAP_WITH_DUE_ROWS);
+            }
+            if let Some(upcoming) = outlook.upcoming {
+                dispatcher.wake_poller_at(upcoming);
+            }
+        }
+        self.newness = self.newness.after_poll(now, earliest);
+        Ok(())
+    }
+
+    /// Gives each scan a turn. Returns whether any did something.
+    async fn step(&mut self) -> store::Result<bool> {
+        let mut busy = false;
+        for (route, scans) in &mut self.routes {
+            let turn = Turn { dispatcher: &self.dispatcher, route, newness: self.newness };
+            // New rows first: in a pause they make the better probe.
+            busy |= turn.sweep(&mut scans.newest).await?;
+            busy |= turn.sweep(&mut scans.ahead).await?;
+            let is_paused = self.dispatcher.gate.next_probe().is_some();
+            if scans.recent.is_some() {
+                turn.claim_due(&mut scans.recent).await?;
+                scans.recent.take_if(|_| is_paused);
+                busy = true;
+            }
+            if scans.oldest.is_some() && !scans.resting {
+                // In a pause it only expires rows, so it goes on only while it finds some.
+                scans.resting = !turn.claim_due(&mut scans.oldest).await? && is_paused;
+                busy = true;
+            }
+        }
+        Ok(busy)
+    }
+}
+
+impl Scans {
+    fn new(now: Time) -> Self {
+        let (oldest, recent, ahead, newest) = Default::default();
+        Self {
+            oldest,
+            oldest_since: Instant::now(),
+            recent,
+            ahead,
+            newest,
+            sweep_wanted: false,
+            resting: false,
+            last_poll: now,
+        }
+    }
+
+    fn restart(&mut self, now: Time, any_due: bool, any_upcoming: bool, head_start: Duration) {
+        let just_before = std::mem::replace(&mut self.last_poll, now) - COMMIT_SLACK;
+        if self.oldest.is_some() && any_due {
+            self.recent.get_or_insert_with(|| Cursor::at(just_before));
+        }
+        if self.oldest.is_none() || !any_due || self.oldest_since.elapsed() > LONGEST_PASS {
+            (self.oldest, self.oldest_since) = (any_due.then(Cursor::default), Instant::now());
+        }
+        self.resting = false;
+
+        if !any_upcoming {
+            (self.ahead, self.newest, self.sweep_wanted) = Default::default();
+        } else if self.ahead.is_done() || (self.sweep_wanted && !self.ahead.thorough) {
+            self.ahead = Sweep::from(now, std::mem::take(&mut self.sweep_wanted));
+        } else if self.newest.is_done() {
+            self.newest = Sweep::from(just_before + head_start, false);
+        }
+        // Past a page with no new row in it, `newest` would only be doing `ahead`'s work again.
+        if self.newest.resting {
+            self.newest = Sweep::from(just_before + head_start, false);
+        }
+        self.ahead.resting = false;
+    }
+}
+
+struct Turn<'a> {
+    dispatcher: &'a Arc<Dispatcher>,
+    route: &'a Route,
+    newness: Newness,
+}
+
+impl Turn<'_> {
+    /// Returns whether it expired or held a row.
+    async fn claim_due(&self, cursor: &mut Option<Cursor>) -> store::Result<bool> {
+        let Some((after, room)) = cursor.take().zip(self.dispatcher.room(Lane::Poller, usize::MAX).await) else {
+            return Ok(false);
+        };
+        let polled = self.dispatcher.dispatch_due(self.route, &after, room, self.newness).await?;
+        *cursor = polled.cursor;
+        Ok(polled.expired_any)
+    }
+
+    /// Returns whether it did something.
+    async fn sweep(&self, sweep: &mut Sweep) -> store::Result<bool> {
+        if sweep.resting || sweep.is_done() {
+            return Ok(false);
+        }
+        if self.dispatcher.gate.next_probe().is_some_and(|instant| instant > Instant::now()) {
+            // The end of the pause asks for a whole sweep.
+            *sweep = Sweep::default();
+            return Ok(false);
+        }
+        if let Some(after) = sweep.cursor.as_ref().filter(|_| sweep.found.is_empty()) {
+            let (found, cursor) = self.dispatcher.context.store.sweep(self.route, after, SWEEP_PAGE).await?;
+            sweep.resting = found.is_empty() && cursor.is_some() && !sweep.thorough;
+            (sweep.found, sweep.cursor) = (found.into(), cursor);
+        }
+        if !sweep.found.is_empty()
+            && let Some(room) =
+                self.dispatcher.room(Lane::Poller, sweep.found.len()).await.filter(|room| room.size() > 0)
+        {
+            let hints = sweep.found.drain(..room.size()).map(Hint::polled).collect();
+            // What is locked now is most likely another relay's. If not, the next sweep finds it.
+            self.dispatcher.dispatch_ids(hints, room, self.newness).await?;
+        }
+        Ok(true)
+    }
+}

@@ -1,0 +1,54 @@
+//! Samples the database in the background, so that no scrape or probe waits on it.
+
+use std::{
+    sync::{Arc, atomic::Ordering::Relaxed},
+    time::{Duration, Instant},
+};
+
+use crate::{http::Health, metrics::Metrics, store::Store};
+
+const PING_INTERVAL: Duration = Duration::from_secs(1);
+const BACKLOG_INTERVAL: Duration = Duration::from_secs(2);
+/// Counting takes at most this share of the time, however large the backlog.
+const BACKLOG_DUTY: u32 = 50;
+const LONGEST_BACKLOG_INTERVAL: Duration = Duration::from_secs(60);
+
+/// Also keeps the relay's copy of the database's clock right, and notices a primary that turned read-only.
+pub async fn watch_database(store: Arc<Store>, health: Arc<Health>) {
+    let database_up = &health.metrics.database_up;
+    loop {
+        // Two at once keep open the two connections that a claim uses.
+        match (tokio::try_join!(store.pool.ping(), store.pool.ping()), database_up.get()) {
+            (Ok(_), 0) => {
+                database_up.set(1);
+                tracing::info!("MySQL is back");
+            }
+            (Err(error), 1) => {
+                database_up.set(0);
+                tracing::error!(%error, "lost MySQL");
+            }
+            _ => {}
+        }
+        if health.load_is_broken.load(Relaxed) && store.load(&[]).await.is_ok() {
+            health.load_is_broken.store(false, Relaxed);
+        }
+        tokio::time::sleep(PING_INTERVAL).await;
+    }
+}
+
+pub async fn watch_backlog(store: Arc<Store>, metrics: Arc<Metrics>) {
+    loop {
+        let began = Instant::now();
+        let mut interval = BACKLOG_INTERVAL;
+        // On an error the gauges keep their values, and `database_up` or the poller tells why.
+        if let Ok(backlog) = store.backlog().await {
+            metrics.pending_rows.set(backlog.pending as i64);
+            metrics.oldest_pending_age.set(backlog.oldest_age.as_secs_f64());
+            metrics.scheduled_rows.set(backlog.scheduled as i64);
+            metrics.slow_lane_rows.set(backlog.slow_lane as i64);
+            metrics.held_rows.set(backlog.held as i64);
+            interval = (began.elapsed() * BACKLOG_DUTY).clamp(BACKLOG_INTERVAL, LONGEST_BACKLOG_INTERVAL);
+        }
+        tokio::time::sleep(interval).await;
+    }
+}
