@@ -2,7 +2,10 @@
 
 use std::sync::{Arc, atomic::Ordering::Relaxed};
 
-use super::{Dispatcher, Finished, Room, gate::Started};
+use super::{
+    Dispatcher, Finished, Room,
+    gate::{QUIET, Started},
+};
 use crate::{
     destination::{Request, in_time},
     row::{Cause, Failure, Fault, Outcome, Source, Time, after_attempt, between},
@@ -102,6 +105,10 @@ impl Attempt {
         };
         match failure.fault {
             Fault::Unproven if dispatcher.has_delivered.load(Relaxed) => failure.blame(Fault::DeadToken),
+            // One connection that could not be made, while others work.
+            Fault::Destination if failure.cause == Cause::Transport && dispatcher.gate.answered_within(QUIET) => {
+                failure.blame(Fault::Unproven)
+            }
             Fault::Destination if fails_while_others_pass() => failure.blame(Fault::Unproven),
             _ => failure,
         }

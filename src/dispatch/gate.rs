@@ -16,7 +16,7 @@ use crate::{
 
 /// This many recipients failing, with no success between them or within `QUIET`, pause the destination.
 const FAILING_RECIPIENTS: usize = 5;
-const QUIET: Duration = Duration::from_secs(1);
+pub const QUIET: Duration = Duration::from_secs(1);
 /// A transient failure waits at least this long for others, so that an outage's first rows spend no retry.
 const GATHER: Duration = Duration::from_millis(100);
 const FIRST_PROBE_DELAY: Duration = Duration::from_secs(1);

@@ -114,11 +114,8 @@ impl Dispatcher {
             && let Some(room) = self.room(Lane::Hints, ready).await
         {
             let hints = self.hints.take(room.size());
-            let committed_since = hints.iter().map(|hint| hint.committed_at).min().flatten();
-            match self
-                .dispatch_ids(hints, room, committed_since.map_or(Newness::Unknown, Newness::CommittedSince))
-                .await
-            {
+
+            match self.dispatch_ids(hints, room, Newness::Unknown).await {
                 Ok(missing) => {
                     if !self.hints.missed(missing) {
                         self.alarm.ring();
@@ -166,6 +163,7 @@ impl Dispatcher {
         newness: Newness,
         commits: &HashMap<&RowId, Time>,
     ) -> store::Result<ClaimOutcome> {
+        let newness = |id: &RowId| commits.get(id).copied().map_or(newness, Newness::CommittedSince);
         let claim = self.context.store.claim(selection, room.size(), newness).await?;
         // The load runs while the commit waits for the disk.
         let ids = claim.ids();

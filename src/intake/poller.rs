@@ -248,14 +248,14 @@ impl Turn<'_> {
             sweep.resting = found.is_empty() && cursor.is_some() && !sweep.thorough;
             (sweep.found, sweep.cursor) = (found.into(), cursor);
         }
-        if !sweep.found.is_empty()
-            && let Some(room) =
-                self.dispatcher.room(Lane::Poller, sweep.found.len()).await.filter(|room| room.size() > 0)
-        {
-            let hints = sweep.found.drain(..room.size()).map(Hint::polled).collect();
-            // What is locked now is most likely another relay's. If not, the next sweep finds it.
-            self.dispatcher.dispatch_ids(hints, room, self.newness).await?;
+        if sweep.found.is_empty() {
+            return Ok(true);
         }
+        let room = self.dispatcher.room(Lane::Poller, sweep.found.len()).await;
+        let Some(room) = room.filter(|room| room.size() > 0) else { return Ok(false) };
+        let hints = sweep.found.drain(..room.size()).map(Hint::polled).collect();
+        // What is locked now is most likely another relay's. If not, the next sweep finds it.
+        self.dispatcher.dispatch_ids(hints, room, self.newness).await?;
         Ok(true)
     }
 }

@@ -98,7 +98,12 @@ impl Claim {
 
 impl Store {
     /// Leases at most `room` of the selected rows. It expires and holds rows even with no room.
-    pub async fn claim(&self, selection: Selection<'_>, room: usize, newness: Newness) -> Result<Claim> {
+    pub async fn claim(
+        &self,
+        selection: Selection<'_>,
+        room: usize,
+        newness: impl Fn(&RowId) -> Newness,
+    ) -> Result<Claim> {
         let (table, rules) = (self.table(), &self.rules);
         let mut session = self.pool.session().await?;
         let mut outcome = ClaimOutcome::default();
@@ -110,7 +115,7 @@ impl Store {
         let mut due_later =
             |time: Time| outcome.next_due = Some(outcome.next_due.map_or(time, |first| first.min(time)));
         for row in rows {
-            match rules.judge(&row, now, newness) {
+            match rules.judge(&row, now, newness(&row.id)) {
                 Verdict::Send | Verdict::Settle(_) if in_grace && row.is_unsettled() => {}
                 Verdict::Send => due.push(row),
                 Verdict::Settle(settlement) => outcome.settled.push((row, settlement)),
