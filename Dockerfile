@@ -5,7 +5,6 @@ RUN cargo build --release --locked --bin outbox-relay
 
 FROM debian:bookworm-slim AS base
 COPY --from=build /etc/ssl/certs/ca-certificates.crt /etc/ssl/certs/
-RUN install -d -o 10001 -g 10001 /var/lib/outbox-relay
 USER 10001:10001
 
 # The stand-in for FCM, for docker-compose.yml only.
