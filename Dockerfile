@@ -20,8 +20,8 @@ COPY --from=build /src/target/release/outbox-relay /usr/local/bin/
 # The default, 127.0.0.1, cannot be reached from outside a container.
 ENV OUTBOX_RELAY_HTTP__LISTEN=0.0.0.0:9464
 EXPOSE 9464
-# Mount the folder with relay.toml and its templates at /etc/outbox-relay.
-HEALTHCHECK --interval=10s --timeout=5s --start-period=30s \
-    CMD ["outbox-relay", "health", "--config", "/etc/outbox-relay/relay.toml"]
+# Mount the folder with the configuration and its templates here.
+ENV OUTBOX_RELAY_CONFIG=/etc/outbox-relay/relay.toml
+HEALTHCHECK --interval=10s --timeout=5s --start-period=30s CMD ["outbox-relay", "health"]
 ENTRYPOINT ["outbox-relay"]
-CMD ["run", "--config", "/etc/outbox-relay/relay.toml"]
+CMD ["run"]

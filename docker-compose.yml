@@ -35,8 +35,8 @@ services:
   relay:
     build:
       context: .
-    command: [run, --config, /etc/outbox-relay/rental.toml]
     environment:
+      OUTBOX_RELAY_CONFIG: /etc/outbox-relay/rental.toml
       OUTBOX_RELAY_DATABASE__URL: mysql://relay:demo@mysql:3306/rental
       OUTBOX_RELAY_FCM__ENDPOINT: http://fake-fcm:8080
       OUTBOX_RELAY_FCM__CREDENTIALS_FILE: /keys/service-account.json
@@ -45,8 +45,6 @@ services:
       - keys:/keys:ro
     ports:
       - 127.0.0.1:9464:9464
-    healthcheck:
-      test: [CMD, outbox-relay, health, --config, /etc/outbox-relay/rental.toml]
     stop_grace_period: 30s
     depends_on:
       mysql:

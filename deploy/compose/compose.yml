@@ -25,7 +25,7 @@ services:
       # The name for a MySQL on the Docker host.
       - host.docker.internal:host-gateway
     healthcheck:
-      test: [CMD, outbox-relay, health, --config, /etc/outbox-relay/relay.toml]
+      test: [CMD, outbox-relay, health]
       interval: 10s
       timeout: 5s
       start_period: 30s

@@ -33,7 +33,7 @@ spec:
       containers:
         - name: relay
           image: outbox-relay
-          args: [run, --config, /etc/outbox-relay/relay.toml]
+          args: [run]
           env:
             - name: OUTBOX_RELAY_DATABASE__URL_FILE
               value: /run/secrets/outbox-relay/database-url

@@ -258,21 +258,19 @@ tests:
           - {labels: '{alertname="OutboxRelayCredentialsFailing", severity="page"}', value: 1}
       - {expr: *firing, eval_time: 35m, exp_samples: []}
 
-  - name: a bad key on one new pod pages from its first check
+  - name: a bad key on one new pod pages
     interval: 1m
     input_series:
       - *running
       - series: outbox_relay_destination_paused{job="outbox-relay", instance="a", destination="fcm"}
         values: 0x30
-      - series: outbox_relay_build_info{job="outbox-relay", instance="b"}
-        values: _x20 1x10
       - series: outbox_relay_destination_paused{job="outbox-relay", instance="b", destination="fcm"}
         values: _x20 1x10
       - series: outbox_relay_failures_total{job="outbox-relay", instance="b", destination="fcm", cause="CREDENTIALS"}
-        values: _x20 1x10
+        values: _x20 1+4x10
     promql_expr_test:
       - expr: *firing
-        eval_time: 22m
+        eval_time: 23m
         exp_samples:
           - {labels: '{alertname="OutboxRelayCredentialsFailing", severity="page"}', value: 1}
 

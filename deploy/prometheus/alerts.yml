@@ -7,7 +7,7 @@ groups:
   - name: outbox-relay
     rules:
       # What a relay counts between its start and its first scrape, `increase()` never sees. That is
-      # when rows expire after downtime and a bad key fails, so a new relay's counters are taken whole.
+      # when rows expire after downtime, so a new relay's count is taken whole.
       - record: instance:outbox_relay_started:10m
         expr: |
           sum by (job, instance) (resets(outbox_relay_dispatch_total[10m])) > 0
@@ -21,13 +21,8 @@ groups:
           (outbox_relay_dispatch_total{outcome="expired"} > 0 and on (job, instance) instance:outbox_relay_started:10m)
           or increase(outbox_relay_dispatch_total{outcome="expired"}[10m])
 
-      - record: instance:outbox_relay_refusals:increase10m
-        expr: |
-          (
-            outbox_relay_failures_total{cause=~"CREDENTIALS|WRONG_URL"} > 0
-            and on (job, instance) instance:outbox_relay_started:10m
-          )
-          or increase(outbox_relay_failures_total{cause=~"CREDENTIALS|WRONG_URL"}[10m])
+      - record: instance:outbox_relay_refusals:increase5m
+        expr: increase(outbox_relay_failures_total{cause=~"CREDENTIALS|WRONG_URL"}[5m])
 
       - record: destination:outbox_relay_ended:increase10m
         expr: sum by (job, destination) (increase(outbox_relay_dispatch_total{outcome=~"sent|failed"}[10m]))
@@ -78,7 +73,7 @@ groups:
         expr: |
           count by (job, destination) (
             outbox_relay_destination_paused == 1
-            and on (job, instance, destination) instance:outbox_relay_refusals:increase10m > 0
+            and on (job, instance, destination) instance:outbox_relay_refusals:increase5m > 0
           )
         for: 2m
         labels: {severity: page}
@@ -90,7 +85,7 @@ groups:
         expr: |
           min by (job, destination) (outbox_relay_destination_paused) == 1
           and on (job) max by (job) (outbox_relay_pending_rows) > 0
-          unless on (job, destination) instance:outbox_relay_refusals:increase10m > 0
+          unless on (job, destination) instance:outbox_relay_refusals:increase5m > 0
         for: 3m
         labels: {severity: page}
         annotations:

@@ -1,5 +1,6 @@
 //! The command line.
 
+mod health;
 mod migrate;
 
 use std::{path::PathBuf, process::ExitCode};
@@ -25,6 +26,8 @@ enum Command {
     Run,
     /// Create the relay's own tables, or bring them up to date
     Migrate,
+    /// Exit with 0 if the relay on this host answers on http.listen, else with 1
+    Health,
 }
 
 pub fn main() -> ExitCode {
@@ -43,6 +46,7 @@ fn execute(cli: Cli) -> anyhow::Result<ExitCode> {
     let result = runtime.block_on(async {
         match cli.command {
             Command::Run => relay::run(config).await?,
+            Command::Health => health::run(&config).await?,
             Command::Migrate => migrate::run(&config).await?,
         }
         Ok(ExitCode::SUCCESS)

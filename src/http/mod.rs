@@ -1,4 +1,6 @@
-//! The operators' listener: probes and metrics. Nothing here waits on MySQL.
+//! The operators' listener: probes, metrics and the status page. Nothing here waits on MySQL.
+
+mod status_page;
 
 use std::{
     net::SocketAddr,
@@ -18,6 +20,7 @@ use axum::{
 };
 use tokio::net::TcpListener;
 
+use self::status_page::StatusPage;
 use crate::metrics::Metrics;
 
 pub struct Health {
@@ -54,15 +57,18 @@ pub async fn listen(address: SocketAddr, health: Arc<Health>) -> anyhow::Result<
     let listener =
         TcpListener::bind(address).await.with_context(|| format!("cannot listen on {address}; change http.listen"))?;
     tracing::info!(address = %listener.local_addr()?, "listening");
+    let page = Arc::new(StatusPage::new(health.metrics.clone()));
     let routes = Router::new()
+        .route("/", get(async |State(page): State<Arc<StatusPage>>| page.respond()).with_state(page.clone()))
         // A task that dies ends the process, so a process that answers would gain nothing from a restart.
         .route("/healthz", get(async || "ok\n"))
         .route("/readyz", get(readyz))
         .route("/metrics", get(metrics))
         .with_state(health);
     Ok(async move {
-        if let Err(error) = axum::serve(listener, routes).await {
-            tracing::error!(%error, "the HTTP listener failed");
+        tokio::select! {
+            Err(error) = axum::serve(listener, routes) => tracing::error!(%error, "the HTTP listener failed"),
+            () = page.keep_history() => {}
         }
     })
 }

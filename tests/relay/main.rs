@@ -1,4 +1,5 @@
 //! The end-to-end tests: the real binary between a real MySQL and the fakes of `testkit`.
 
+mod monitoring;
 #[allow(dead_code, reason = "until the tests that use it have landed")]
 mod support;

@@ -1,0 +1,36 @@
+//! `outbox-relay health`: a container's health check, for images without curl.
+
+use std::{
+    net::{Ipv4Addr, Ipv6Addr, SocketAddr},
+    time::Duration,
+};
+
+use anyhow::{Context, ensure};
+
+use crate::config::Config;
+
+/// Shorter than the 5 s that the shipped health checks allow, so that they record the reason.
+const TIMEOUT: Duration = Duration::from_secs(4);
+
+pub async fn run(config: &Config) -> anyhow::Result<()> {
+    let mut address = config.http.listen;
+    if address.ip().is_unspecified() {
+        address.set_ip(match address {
+            SocketAddr::V4(_) => Ipv4Addr::LOCALHOST.into(),
+            SocketAddr::V6(_) => Ipv6Addr::LOCALHOST.into(),
+        });
+    }
+    let url = format!("http://{address}/healthz");
+    let client = reqwest::Client::builder()
+        .no_proxy()
+        .redirect(reqwest::redirect::Policy::none())
+        .tls_certs_only([])
+        .timeout(TIMEOUT)
+        .build()?;
+    let response = client.get(&url).send().await.map_err(reqwest::Error::without_url);
+    let status =
+        response.with_context(|| format!("no answer from {url}; is a relay running with this http.listen?"))?.status();
+    ensure!(status.is_success(), "{url} answered {status}; is another program listening there?");
+    println!("ok");
+    Ok(())
+}
