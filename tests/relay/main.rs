@@ -1,5 +1,6 @@
 //! The end-to-end tests: the real binary between a real MySQL and the fakes of `testkit`.
 
+mod demo;
 mod monitoring;
 #[allow(dead_code, reason = "until the tests that use it have landed")]
 mod support;
