@@ -63,6 +63,7 @@ impl Metrics {
         add.gauges("build_info", "The running version.", &["version"])?
             .with_label_values(&[env!("CARGO_PKG_VERSION")])
             .set(1);
+        add.gauge("start_time_seconds", "When the process started, as Unix time.")?.set(chrono::Utc::now().timestamp());
         let ended = Status::ENDED.map(Status::label);
         Ok(Self {
             database_up: add.gauge("database_up", "1 while MySQL answers and is writable.")?,

@@ -2,5 +2,6 @@
 
 mod demo;
 mod monitoring;
+mod reference;
 #[allow(dead_code, reason = "until the tests that use it have landed")]
 mod support;
