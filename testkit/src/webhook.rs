@@ -34,6 +34,7 @@ pub struct FakeWebhook {
 struct State {
     script: Script<HttpRequest>,
     requests: Vec<WebhookRequest>,
+    forgetful: bool,
 }
 
 impl Deref for FakeWebhook {
@@ -59,10 +60,12 @@ impl FakeWebhook {
         let server = HttpServer::start(ANY_LOOPBACK_PORT, tls, move |http| {
             let mut state = shared.lock();
             let reply = state.script.reply(&http);
-            state.requests.push(WebhookRequest {
-                http,
-                reply: reply.clone(),
-            });
+            if !state.forgetful {
+                state.requests.push(WebhookRequest {
+                    http,
+                    reply: reply.clone(),
+                });
+            }
             reply
         });
         Self { server, state }
@@ -80,6 +83,11 @@ impl FakeWebhook {
     /// Gives these replies to the next requests, before the script applies again.
     pub fn reply_next(&self, replies: impl IntoIterator<Item = Reply>) {
         self.state.lock().script.queue.extend(replies);
+    }
+
+    /// Keeps no further requests, for a benchmark whose script notes what it needs.
+    pub fn stop_recording(&self) {
+        self.state.lock().forgetful = true;
     }
 
     pub fn requests(&self) -> Vec<WebhookRequest> {

@@ -1,0 +1,293 @@
+//! The workloads, and the figures taken from them.
+
+use std::{
+    collections::HashMap,
+    time::{Duration, Instant},
+};
+
+use testkit::PATIENCE;
+use tokio::time::{sleep, sleep_until};
+
+use super::{Ids, Shape, Stage, Uncommitted, outbox::execute};
+use crate::{
+    figures::{Figures, Metric, milliseconds, percentile},
+    usage::{cpu_time, jit_time, peak_megabytes},
+};
+
+/// 200 commits a second.
+const COMMIT_INTERVAL: Duration = Duration::from_millis(5);
+const BACKLOG_TRANSACTIONS: u64 = 20;
+const LOOK_INTERVAL: Duration = Duration::from_millis(3);
+/// How many rows a look at the table reads.
+const WATCHED_ROWS: usize = 10;
+
+/// Single-row transactions, as their writer saw them.
+pub struct Commits {
+    commit_sent: HashMap<u64, Instant>,
+    pub figures: Figures,
+}
+
+/// The counters at one moment.
+struct Reading {
+    at: Instant,
+    own_cpu: Duration,
+    jit_cpu: Duration,
+    mysql_cpu: Duration,
+    receiver_cpu: Duration,
+}
+
+impl Stage {
+    /// From sending each COMMIT to its row's arrival, at 200 commits a second.
+    pub async fn latency(&self, commits: u64, shape: Shape) -> Figures {
+        self.wait_until_quiet().await;
+        let Commits {
+            commit_sent,
+            mut figures,
+        } = self.commit_steadily(commits, shape).await;
+        self.expect(commit_sent.keys().copied()).await;
+        let ledger = self.receiver.ledger();
+        let delays = ledger
+            .accepted
+            .iter()
+            .filter_map(|arrival| Some(arrival.at - *commit_sent.get(&arrival.id)?));
+        figures.extend(p50_and_p99(
+            delays,
+            Metric::LatencyP50Ms,
+            Metric::LatencyP99Ms,
+        ));
+        figures
+    }
+
+    pub async fn commit_steadily(&self, commits: u64, shape: Shape) -> Commits {
+        self.commit_singly(commits, COMMIT_INTERVAL, shape).await
+    }
+
+    async fn commit_singly(&self, commits: u64, interval: Duration, shape: Shape) -> Commits {
+        let mut conn = self.outbox.db.conn().await;
+        // Even gaps would fall in step with the replies, and so with the sender's own commits.
+        let mut jitter = fastrand::Rng::with_seed(1);
+        let (mut commit_sent, mut durations) = (HashMap::new(), Vec::new());
+        let started = Instant::now();
+        let mut due = started;
+        for _ in 0..commits {
+            due += interval.mul_f64(0.5 + jitter.f64());
+            sleep_until(due.into()).await;
+            let begun = Instant::now();
+            let ids = self.outbox.begin_with(&mut conn, 1, shape).await;
+            commit_sent.insert(ids.start, Instant::now());
+            execute(&mut conn, "COMMIT").await;
+            durations.push(begun.elapsed());
+        }
+        let mut figures = p50_and_p99(
+            durations,
+            Metric::TransactionP50Ms,
+            Metric::TransactionP99Ms,
+        );
+        figures.insert(
+            Metric::CommitsPerSecond,
+            commits as f64 / started.elapsed().as_secs_f64(),
+        );
+        Commits {
+            commit_sent,
+            figures,
+        }
+    }
+
+    /// Runs the path of small batches without pauses, for a JIT's sake.
+    pub async fn warm_up_with_commits(&self, commits: u64) {
+        let commits = self
+            .commit_singly(commits, Duration::ZERO, Shape::default())
+            .await;
+        self.expect(commits.ids()).await;
+    }
+
+    pub async fn drain(&self, rows: u64, shape: Shape) -> Figures {
+        self.commit_and_drain(self.prepare_backlog(rows, shape).await)
+            .await
+    }
+
+    /// Open transactions let a backlog appear at once before a running sender, with the cost of writing it left out.
+    pub async fn prepare_backlog(&self, rows: u64, shape: Shape) -> Uncommitted {
+        self.outbox
+            .write_uncommitted(rows, BACKLOG_TRANSACTIONS, shape)
+            .await
+    }
+
+    /// From the first COMMIT until every row is SENT.
+    pub async fn commit_and_drain(&self, backlog: Uncommitted) -> Figures {
+        self.wait_until_quiet().await;
+        let (ids, before) = (backlog.ids.clone(), self.read());
+        backlog.commit().await;
+        self.drained(ids, before).await
+    }
+
+    /// From a relay's launch until every row of a backlog that was waiting for it is SENT.
+    pub async fn start_relay_and_drain(&mut self, backlog: Ids) -> Figures {
+        self.wait_until_quiet().await;
+        let before = self.read();
+        self.add_sender(self.command.spawn(&["run"]));
+        self.drained(backlog, before).await
+    }
+
+    async fn drained(&self, ids: Ids, before: Reading) -> Figures {
+        let rows = (ids.end - ids.start) as f64;
+        let after = self.wait_until_sent(ids.collect()).await;
+        let seconds = (after.at - before.at).as_secs_f64();
+        let per_row = |cpu: fn(&Reading) -> Duration| {
+            cpu(&after).saturating_sub(cpu(&before)).as_secs_f64() * 1e6 / rows
+        };
+        let mut figures = self.peak_memory();
+        figures.extend([
+            (Metric::RowsPerSecond, rows / seconds),
+            (Metric::DrainSeconds, seconds),
+            (Metric::OwnCpuUsPerRow, per_row(|reading| reading.own_cpu)),
+            (
+                Metric::MysqlCpuUsPerRow,
+                per_row(|reading| reading.mysql_cpu),
+            ),
+            (
+                Metric::ReceiverCpuUsPerRow,
+                per_row(|reading| reading.receiver_cpu),
+            ),
+        ]);
+        if !after.jit_cpu.is_zero() {
+            figures.insert(Metric::JitCpuUsPerRow, per_row(|reading| reading.jit_cpu));
+        }
+        figures
+    }
+
+    /// Of all senders together.
+    pub fn peak_memory(&self) -> Figures {
+        [(
+            Metric::PeakMemoryMb,
+            self.sender_pids().map(peak_megabytes).sum(),
+        )]
+        .into()
+    }
+
+    pub async fn idle(&self, time: Duration) -> Figures {
+        let questions = async || {
+            self.outbox
+                .db
+                .value::<(String, u64)>("SHOW GLOBAL STATUS LIKE 'Questions'")
+                .await
+                .1
+        };
+        self.wait_until_quiet().await;
+        let (questions_before, before) = (questions().await, self.read());
+        sleep(time).await;
+        let after = self.read();
+        // The second look counts itself.
+        let queries = questions().await - questions_before - 1;
+        let elapsed = after.at - before.at;
+        Figures::from([
+            (
+                Metric::IdleOwnCpuPercent,
+                (after.own_cpu - before.own_cpu).div_duration_f64(elapsed) * 100.0,
+            ),
+            (
+                Metric::IdleMysqlCpuPercent,
+                (after.mysql_cpu - before.mysql_cpu).div_duration_f64(elapsed) * 100.0,
+            ),
+            (
+                Metric::IdleQueriesPerSecond,
+                queries as f64 / elapsed.as_secs_f64(),
+            ),
+        ])
+    }
+
+    /// Notes that these rows must arrive, and waits until they have and are SENT.
+    pub async fn expect(&self, ids: impl IntoIterator<Item = u64>) {
+        self.wait_until_sent(ids.into_iter().collect()).await;
+    }
+
+    /// Leaves MySQL alone until every row has arrived, and then watches only a few of the last.
+    /// Returns the reading from just before the one look that confirmed all the rows.
+    async fn wait_until_sent(&self, ids: Vec<u64>) -> Reading {
+        self.expected.borrow_mut().extend(&ids);
+        let expected = self.expected.borrow().len();
+        let accepted = || self.receiver.ledger().accepted.len();
+        let mut progress = (accepted(), Instant::now());
+        while progress.0 < expected {
+            self.look_again(progress.1, "rows to arrive", expected - progress.0)
+                .await;
+            if accepted() > progress.0 {
+                progress = (accepted(), Instant::now());
+            }
+        }
+
+        let mut watched: Vec<u64> = self
+            .receiver
+            .ledger()
+            .accepted
+            .iter()
+            .rev()
+            .take(WATCHED_ROWS)
+            .map(|arrival| arrival.id)
+            .collect();
+        loop {
+            while let unsent @ 1.. = self.outbox.unsent_among(&watched).await.len() {
+                self.look_again(progress.1, "or more rows to be SENT", unsent)
+                    .await;
+            }
+            let reading = self.read();
+            watched = self.outbox.unsent_among(&ids).await;
+            if watched.is_empty() {
+                return reading;
+            }
+            watched.drain(..watched.len().saturating_sub(WATCHED_ROWS));
+        }
+    }
+
+    async fn look_again(&self, last_progress: Instant, awaited: &str, count: usize) {
+        for sender in &self.senders {
+            assert_eq!(
+                sender.exit_status(),
+                None,
+                "a sender ended, with {count} {awaited}"
+            );
+        }
+        assert!(
+            last_progress.elapsed() < PATIENCE,
+            "waited {PATIENCE:?} in vain for {count} {awaited}"
+        );
+        sleep(LOOK_INTERVAL).await;
+    }
+
+    /// Gives MySQL's background work and a JIT a few seconds to end, so that they are not charged to what follows.
+    async fn wait_until_quiet(&self) {
+        const WINDOW: Duration = Duration::from_millis(100);
+        let busy_time = || {
+            let reading = self.read();
+            reading.mysql_cpu + reading.jit_cpu
+        };
+        for _ in 0..30 {
+            let before = busy_time();
+            sleep(WINDOW).await;
+            if busy_time().saturating_sub(before) < WINDOW / 5 {
+                return;
+            }
+        }
+    }
+
+    fn read(&self) -> Reading {
+        Reading {
+            at: Instant::now(),
+            own_cpu: self.sender_pids().map(cpu_time).sum(),
+            jit_cpu: self.sender_pids().map(jit_time).sum(),
+            mysql_cpu: cpu_time(self.outbox.db.server().pid()),
+            receiver_cpu: cpu_time(std::process::id()),
+        }
+    }
+}
+
+impl Commits {
+    pub fn ids(&self) -> impl Iterator<Item = u64> {
+        self.commit_sent.keys().copied()
+    }
+}
+
+fn p50_and_p99(times: impl IntoIterator<Item = Duration>, p50: Metric, p99: Metric) -> Figures {
+    let times: Vec<f64> = times.into_iter().map(milliseconds).collect();
+    [(p50, percentile(&times, 50)), (p99, percentile(&times, 99))].into()
+}

@@ -1,0 +1,210 @@
+//! Each feature of the relay, small and large, through the interface that users call.
+
+mod backlog;
+mod examined;
+mod features;
+mod finished;
+mod footprint;
+mod ordered;
+
+use std::{
+    panic::AssertUnwindSafe,
+    time::{Duration, Instant},
+};
+
+use anyhow::{Result, ensure};
+use clap::ValueEnum;
+use futures_util::FutureExt;
+use serde::Serialize;
+use serde_json::json;
+use testkit::Mysql;
+
+use crate::{
+    figures::{self, Case, Figures, Metric},
+    lab::Lab,
+    stage::{Setup, Shape, Stage},
+};
+
+/// Figures that matter to few scenarios. All of them are in the JSON.
+const RARELY_SHOWN: [Metric; 5] = [
+    Metric::ReceiverCpuUsPerRow,
+    Metric::CommitsPerSecond,
+    Metric::TransactionP50Ms,
+    Metric::TransactionP99Ms,
+    Metric::DrainSeconds,
+];
+
+#[derive(clap::Args, Serialize)]
+pub struct Options {
+    /// [default: all]
+    #[arg(value_enum, default_values_t = Scenario::value_variants().to_vec(), hide_default_value = true)]
+    scenarios: Vec<Scenario>,
+    /// Shrinks every size and duration to this many percent
+    #[arg(long, default_value_t = 100, value_name = "PERCENT", value_parser = clap::value_parser!(u64).range(1..=100))]
+    scale: u64,
+    /// The size of the large table in `finished` [default: ten million, scaled]
+    #[arg(long, value_name = "ROWS", value_parser = clap::value_parser!(u64).range(1000..))]
+    finished_rows: Option<u64>,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum, Serialize)]
+#[serde(rename_all = "kebab-case")]
+enum Scenario {
+    /// A drain with the binlog off
+    PollerOnly,
+    /// 30 % of the sends fail
+    Failing,
+    /// One, two and four relays on one table
+    Relays,
+    /// Many ordering keys
+    OrderedMany,
+    /// One ordering key
+    OrderedHot,
+    /// 50,000 rows wait behind one blocked key
+    OrderedBlocked,
+    /// A million rows wait for their time
+    Scheduled,
+    /// Small and large payloads to a webhook
+    Webhooks,
+    /// Every message is acknowledged
+    Acks,
+    /// Dispatch, a scrape and the subcommands among ten million finished rows
+    Finished,
+    /// Backlogs of 60,000, 600,000 and a million rows
+    Backlog,
+    /// 200,000 rows in one transaction
+    BigTransaction,
+    /// A binlog that is 99 % other tables
+    OtherTables,
+    /// CPU and queries with nothing to do
+    Idle,
+    /// The application's transactions without and with a relay
+    CommitTime,
+    /// Rows examined by each statement, on a small and a large table
+    RowsExamined,
+}
+
+impl Scenario {
+    async fn run(self, bench: &Bench<'_>) -> Vec<Case> {
+        match self {
+            Self::PollerOnly => backlog::poller_only(bench).await,
+            Self::Failing => features::failing(bench).await,
+            Self::Relays => features::relays(bench).await,
+            Self::OrderedMany => ordered::many_keys(bench).await,
+            Self::OrderedHot => ordered::hot_key(bench).await,
+            Self::OrderedBlocked => ordered::blocked_key(bench).await,
+            Self::Scheduled => features::scheduled(bench).await,
+            Self::Webhooks => features::webhooks(bench).await,
+            Self::Acks => features::acks(bench).await,
+            Self::Finished => finished::small_and_large(bench).await,
+            Self::Backlog => backlog::growing(bench).await,
+            Self::BigTransaction => backlog::big_transaction(bench).await,
+            Self::OtherTables => footprint::other_tables(bench).await,
+            Self::Idle => footprint::idle(bench).await,
+            Self::CommitTime => footprint::commit_time(bench).await,
+            Self::RowsExamined => examined::small_and_large(bench).await,
+        }
+    }
+
+    fn shows(self, metric: Metric) -> bool {
+        match (self, metric) {
+            (Self::CommitTime, _) | (Self::Backlog, Metric::DrainSeconds) => true,
+            _ => !RARELY_SHOWN.contains(&metric),
+        }
+    }
+}
+
+/// What a scenario works with: a fresh server, and the sizes.
+struct Bench<'a> {
+    lab: &'a Lab,
+    options: &'a Options,
+    server: Mysql,
+}
+
+impl Bench<'_> {
+    fn scaled(&self, size: u64) -> u64 {
+        (size * self.options.scale).div_ceil(100)
+    }
+
+    fn rows(&self) -> u64 {
+        self.scaled(60_000)
+    }
+
+    fn commits(&self) -> u64 {
+        self.scaled(800)
+    }
+
+    /// Never less than a few polls.
+    fn idle_time(&self, seconds: u64) -> Duration {
+        Duration::from_secs(self.scaled(seconds).max(2))
+    }
+
+    async fn stage(&self, setup: Setup) -> Stage {
+        Stage::new(self.lab, &self.server, setup).await
+    }
+
+    /// Starts a relay and has it open its connections.
+    async fn start_warm(&self, stage: &mut Stage) -> std::rc::Rc<testkit::Relay> {
+        let relay = stage.start_relay().await;
+        stage.drain(self.scaled(3000), Shape::default()).await;
+        relay
+    }
+
+    async fn warm_stage(&self, setup: Setup) -> Stage {
+        let mut stage = self.stage(setup).await;
+        self.start_warm(&mut stage).await;
+        stage
+    }
+
+    async fn latency_and_drain(&self, stage: &Stage, shape: Shape) -> Figures {
+        let mut figures = stage.latency(self.commits(), shape).await;
+        figures.extend(stage.drain(self.rows(), shape).await);
+        figures
+    }
+}
+
+pub async fn run(lab: &Lab, options: &Options) -> Result<()> {
+    let (mut results, mut failed, mut version) = (Vec::new(), Vec::new(), String::new());
+    for &scenario in &options.scenarios {
+        let described = scenario.to_possible_value().unwrap_or_default();
+        let name = described.get_name().to_owned();
+        println!(
+            "### {name}: {}\n",
+            described.get_help().cloned().unwrap_or_default()
+        );
+        let started = Instant::now();
+        // Sized as a server with tables this large would be. Neither setting bears on durability.
+        let server = lab
+            .server(Mysql::dedicated().buffer_pool("2G").redo_log("1G"))
+            .await?;
+        server.version().clone_into(&mut version);
+        let bench = Bench {
+            lab,
+            options,
+            server,
+        };
+        match AssertUnwindSafe(scenario.run(&bench)).catch_unwind().await {
+            Ok(cases) => {
+                println!(
+                    "{}\n",
+                    figures::table(&cases, |metric| scenario.shows(metric))
+                );
+                results.push(json!({"scenario": scenario, "cases": cases}));
+            }
+            Err(_) => {
+                println!("FAILED\n");
+                failed.push(name.clone());
+            }
+        }
+        eprintln!("{name} took {} s\n", started.elapsed().as_secs());
+    }
+    let results = json!({"conditions": lab.conditions(&version), "options": options, "results": results, "failed": failed});
+    lab.save("wide.json", &format!("{results:#}\n"))?;
+    ensure!(
+        failed.is_empty(),
+        "these scenarios failed: {}",
+        failed.join(", ")
+    );
+    println!("Every row arrived exactly once.");
+    Ok(())
+}
