@@ -17,6 +17,8 @@ pub(super) struct Attempt {
     pub claimed: Claimed,
     pub committed_at: Option<Time>,
     pub room: Room,
+    /// When the request ended. A retry's wait runs from here, however long the gate then takes to settle the blame.
+    pub answered_at: Option<Time>,
 }
 
 impl Attempt {
@@ -27,9 +29,10 @@ impl Attempt {
             Ok(source) => self.deliver(&source, self.claimed.row.expiry(policy.ttl)).await,
             Err(failure) => self.fail_unloaded(failure).await,
         };
-        let settlement = after_attempt(&self.claimed.row, &outcome, policy, self.claimed.now(), fastrand::f64());
+        let now = self.answered_at.unwrap_or_else(|| self.claimed.now());
+        let settlement = after_attempt(&self.claimed.row, &outcome, policy, now, fastrand::f64());
 
-        let Self { dispatcher, claimed, committed_at, room } = self;
+        let Self { dispatcher, claimed, committed_at, room, .. } = self;
         // The room is held until the result is queued, so a settler that falls behind slows the claims.
         let _ = context.results.send(Finished { dispatcher, claimed, settlement, committed_at }).await;
         drop(room);
@@ -70,13 +73,14 @@ impl Attempt {
         }
     }
 
-    async fn send(&self, request: Request, started: Started, expiry: Time) -> Outcome {
+    async fn send(&mut self, request: Request, started: Started, expiry: Time) -> Outcome {
         let Dispatcher { context, destination, metrics, gate, has_delivered, .. } = &*self.dispatcher;
         let recipient = request.recipient.clone();
         metrics.in_flight.inc();
         let outcome =
             tokio::time::timeout(context.timeout, destination.send(request, self.claimed.instant_of(expiry))).await;
         metrics.in_flight.dec();
+        let now = *self.answered_at.insert(self.claimed.now());
         metrics.request_duration.observe(started.at.elapsed().as_secs_f64());
 
         let outcome = outcome.unwrap_or_else(|_| {
@@ -87,7 +91,7 @@ impl Attempt {
             has_delivered.store(true, Relaxed);
             let row = &self.claimed.row;
             let since = self.committed_at.filter(|_| row.deliver_at.is_none()).unwrap_or_else(|| row.start());
-            metrics.delivery_latency.observe(between(since, self.claimed.now()).as_secs_f64());
+            metrics.delivery_latency.observe(between(since, now).as_secs_f64());
         }
         gate.record(started, &recipient, outcome.map_err(|failure| self.reconsider(failure))).await
     }

@@ -178,6 +178,7 @@ impl Dispatcher {
                 self.context.stopping.run_until_cancelled(self.context.rate.turn()).await;
             }
             let attempt = Attempt {
+                answered_at: None,
                 dispatcher: self.clone(),
                 committed_at: commits.get(&claimed.row.id).copied(),
                 claimed,
