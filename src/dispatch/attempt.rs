@@ -24,7 +24,8 @@ pub(super) struct Attempt {
 impl Attempt {
     pub async fn run(mut self, source: Result<Source, Failure>) {
         let context = self.dispatcher.context.clone();
-        let policy = context.store.rules.policies.of(source.as_ref().ok().and_then(Source::kind));
+        let policies = &context.store.rules.policies;
+        let policy = source.as_ref().map_or(&policies.unloaded, |source| policies.of(source.kind()));
         let outcome = match source {
             Ok(source) => self.deliver(&source, self.claimed.row.expiry(policy.ttl)).await,
             Err(failure) => self.fail_unloaded(failure).await,

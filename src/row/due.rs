@@ -47,7 +47,7 @@ impl Rules {
         // A blocked row's turn comes when its key is free, which the claim looks up.
         if due_at > now && !early && row.cause() != Some(Cause::Blocked) {
             Verdict::Leave(Some(due_at))
-        } else if now >= row.expiry(self.policies.longest_ttl) {
+        } else if now >= row.expiry(self.policies.unloaded.ttl) {
             Verdict::Settle(Settlement::expired(row))
         } else {
             Verdict::Send
@@ -73,7 +73,7 @@ impl Rules {
     /// Takes a row that waits for its ordering key out of the poller's way, until its TTL ends.
     pub fn block(&self, row: &Row) -> Change {
         let last_error = format!("{}: waits for another row with its ordering key", Cause::Blocked);
-        Change::waiting(row, Some(row.expiry(self.policies.longest_ttl)), Some(last_error))
+        Change::waiting(row, Some(row.expiry(self.policies.unloaded.ttl)), Some(last_error))
     }
 
     /// A row whose last try ended in a lapsed lease may be what killed that process.

@@ -27,8 +27,8 @@ pub struct Policy {
 pub struct Policies {
     default: Policy,
     by_kind: HashMap<String, Policy>,
-    /// A claim does not know a row's kind yet, so it goes by these two.
-    pub longest_ttl: Duration,
+    /// For a row whose kind is not known: at its claim, or when it cannot be loaded. It has the longest TTL of all.
+    pub unloaded: Policy,
     pub fewest_retries: usize,
 }
 
@@ -37,7 +37,7 @@ impl Policies {
         let longest_ttl = by_kind.values().map(|policy| policy.ttl).fold(default.ttl, Duration::max);
         let fewest_retries =
             by_kind.values().map(|policy| policy.backoff.len()).fold(default.backoff.len(), usize::min);
-        Self { default, by_kind, longest_ttl, fewest_retries }
+        Self { unloaded: Policy { ttl: longest_ttl, ..default.clone() }, default, by_kind, fewest_retries }
     }
 
     pub fn of(&self, kind: Option<&str>) -> &Policy {

@@ -39,7 +39,7 @@ impl Table {
         let status = self.read_status(cells);
         let retry_count = cells.number().unwrap_or(0);
         let last_error = cells.text();
-        let (next_wall, created_wall, updated_wall) = (cells.wall(), cells.wall(), cells.wall());
+        let (next_wall, created_wall, updated_wall) = (cells.due_wall(), cells.wall(), cells.wall());
         let created_at = created_wall.map_or(now, |wall| self.created_at.past(wall, now));
         let updated_at = updated_wall.map(|wall| self.updated_at.past(wall, now));
         let next_retry_at = next_wall.map(|next| match created_wall {

@@ -126,7 +126,7 @@ impl Store {
         );
         let mut cells = self.pool.session().await?.row(&sql).await?;
         let undated = cells.wall().map(|created| table.created_at.past(created, now));
-        let earliest = cells.wall();
+        let earliest = cells.due_wall();
         Ok(Outlook {
             any_due: undated.is_some() || earliest.is_some_and(|wall| wall <= next.latest_wall(now)),
             earliest: undated.into_iter().chain(earliest.map(|wall| next.past(wall, now))).min(),

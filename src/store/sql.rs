@@ -75,6 +75,11 @@ impl Cells {
         mysql_async::from_value_opt(self.0.next()??).ok()
     }
 
+    /// A due time. A zero date sorts first in the index, so it is long past rather than absent.
+    pub fn due_wall(&mut self) -> Option<NaiveDateTime> {
+        Some(mysql_async::from_value_opt(Value::Bytes(self.bytes()?)).unwrap_or_default())
+    }
+
     /// The value of `UTC_TIMESTAMP(6)`.
     pub fn utc(&mut self) -> Result<Time> {
         self.wall()
