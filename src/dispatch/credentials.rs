@@ -22,7 +22,7 @@ impl Dispatcher {
                 // A check says nothing of the load query, and must not come before a Retry-After has passed.
                 Some(next_probe) => {
                     next_probe + interval.min(INTERVAL_IN_A_PAUSE) / 2 <= Instant::now()
-                        && !self.context.load_is_broken.load(Relaxed)
+                        && !self.context.broken.load.load(Relaxed)
                 }
                 None => last_check.elapsed() >= interval && !self.gate.answered_within(interval),
             };

@@ -30,7 +30,7 @@ impl Dispatcher {
         }
         let result = self.load_apart(ids, &mut sources.loaded).await;
         let is_broken = result.as_ref().is_err_and(|error| !error.is_temporary());
-        self.context.load_is_broken.store(is_broken, Relaxed);
+        self.context.broken.load.store(is_broken, Relaxed);
         sources.failure = result
             .err()
             .map(|error| load_failure(&error, if is_broken { Fault::Destination } else { Fault::Configuration }));

@@ -55,11 +55,17 @@ pub struct Context {
     pub freed_keys: mpsc::Sender<OrderingKey>,
     /// When the open binlog stream began.
     pub binlog_since: Mutex<Option<Time>>,
-    /// Set while the load query fails for every row.
-    pub load_is_broken: Arc<AtomicBool>,
+    pub broken: Arc<Broken>,
     /// Once cancelled, nothing more is claimed and no send starts.
     pub stopping: CancellationToken,
     pub attempts: TaskTracker,
+}
+
+/// Statements that ran at the start, and that MySQL now refuses.
+#[derive(Default)]
+pub struct Broken {
+    pub load: AtomicBool,
+    pub poll: AtomicBool,
 }
 
 /// Sends one destination's rows.

@@ -21,17 +21,17 @@ use axum::{
 use tokio::net::TcpListener;
 
 use self::status_page::StatusPage;
-use crate::metrics::Metrics;
+use crate::{dispatch::Broken, metrics::Metrics};
 
 pub struct Health {
     pub metrics: Arc<Metrics>,
-    pub load_is_broken: Arc<AtomicBool>,
+    pub broken: Arc<Broken>,
     started: AtomicBool,
 }
 
 impl Health {
     pub fn new(metrics: Arc<Metrics>) -> Arc<Self> {
-        Arc::new(Self { metrics, load_is_broken: Arc::default(), started: AtomicBool::new(false) })
+        Arc::new(Self { metrics, broken: Arc::default(), started: AtomicBool::new(false) })
     }
 
     pub fn set_started(&self, started: bool) {
@@ -44,8 +44,10 @@ impl Health {
             Err("MySQL is unavailable")
         } else if !self.started.load(Relaxed) {
             Err("starting or stopping")
-        } else if self.load_is_broken.load(Relaxed) {
+        } else if self.broken.load.load(Relaxed) {
             Err("message.load does not run")
+        } else if self.broken.poll.load(Relaxed) {
+            Err("MySQL refuses to poll or claim; the log says why")
         } else {
             Ok(())
         }

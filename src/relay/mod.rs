@@ -137,7 +137,7 @@ async fn start(
         results,
         freed_keys,
         binlog_since: None.into(),
-        load_is_broken: health.load_is_broken.clone(),
+        broken: health.broken.clone(),
         stopping: stopping.clone(),
         attempts: drain.attempts.clone(),
     });

@@ -29,8 +29,8 @@ pub async fn watch_database(store: Arc<Store>, health: Arc<Health>) {
             }
             _ => {}
         }
-        if health.load_is_broken.load(Relaxed) && store.load(&[]).await.is_ok() {
-            health.load_is_broken.store(false, Relaxed);
+        if health.broken.load.load(Relaxed) && store.load(&[]).await.is_ok() {
+            health.broken.load.store(false, Relaxed);
         }
         tokio::time::sleep(PING_INTERVAL).await;
     }

@@ -75,7 +75,7 @@ impl Store {
         Ok(Self { pool, rules, outbox: config.outbox.clone(), table: RwLock::new(Arc::new(table)), statements })
     }
 
-    /// Checks that the user may claim rows and that the server knows SKIP LOCKED.
+    /// Checks that the user may claim rows, and that the server can.
     pub async fn check_claims(&self) -> Result<()> {
         let table = self.table();
         let mut session = self.pool.session().await?;
