@@ -10,7 +10,7 @@ import java.util.Deque;
 import java.util.concurrent.Semaphore;
 import java.util.function.LongConsumer;
 
-/** Sends over kept-alive HTTP/1.1 connections on one Netty event loop, which is far cheaper than java.net.http. */
+/** Sends over kept-alive HTTP/1.1 connections on one event loop. The wheel has a whole Netty inside gRPC's jar. */
 final class Sender {
     private static final int IN_FLIGHT = 1000;
 

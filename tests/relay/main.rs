@@ -3,5 +3,4 @@
 mod demo;
 mod monitoring;
 mod reference;
-#[allow(dead_code, reason = "until the tests that use it have landed")]
 mod support;

@@ -55,7 +55,16 @@ impl Stage {
         };
         let outbox = match setup {
             Setup::Rental | Setup::RentalOverHttp2 => Outbox::rental(server).await,
-            Setup::OwnTableToFcm | Setup::OwnTableToWebhook => Outbox::own(server).await,
+            Setup::OwnTableToFcm | Setup::OwnTableToWebhook => {
+                let outbox = Outbox::own(server).await;
+                command
+                    .clone()
+                    .database(&outbox.db)
+                    .output(&["migrate"])
+                    .await
+                    .expect_success();
+                outbox
+            }
         };
         let command = command.database(&outbox.db);
         Self {

@@ -13,7 +13,6 @@ pub type Ids = Range<u64>;
 /// Of the finished rows, those whose id this divides are FAILED.
 pub const FAILED_EVERY: u64 = 1000;
 
-const OWN_TABLE: &str = include_str!("../../../migrations/outbox/0001_create.sql");
 const RECIPIENTS: u64 = 5000;
 const ROWS_PER_STATEMENT: u64 = 10_000;
 /// As long as a real registration token.
@@ -72,9 +71,9 @@ impl Outbox {
         Self::with_helper_tables(Database::clone(&db), Table::Rental).await
     }
 
+    /// The outbox itself is left to `outbox-relay migrate`.
     pub async fn own(server: &Mysql) -> Self {
         let outbox = Self::with_helper_tables(Database::on(server).await, Table::Own).await;
-        outbox.db.execute(OWN_TABLE).await;
         let tokens = format!(
             "CREATE TABLE push_tokens (user_id VARCHAR(191) PRIMARY KEY, token VARCHAR(255) NULL);
              INSERT INTO push_tokens SELECT id, {} FROM {}",
