@@ -9,7 +9,7 @@ USER 10001:10001
 
 # The stand-in for FCM, for docker-compose.yml only.
 FROM build AS build-fake-fcm
-RUN cargo build --release --locked --package testkit --bin fake-fcm
+RUN cargo build --release --locked --workspace --bin fake-fcm
 
 FROM base AS fake-fcm
 COPY --from=build-fake-fcm /src/target/release/fake-fcm /usr/local/bin/

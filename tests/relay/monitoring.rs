@@ -152,7 +152,7 @@ async fn the_status_page_counts_deliveries_and_failures_and_shows_nothing_of_a_r
         "<code>UNREGISTERED</code></td><td>fcm</td><td>1</td>",
     )
     .await;
-    wait_for_page(&relay, r#"<path class="bad" d="M"#).await;
+    wait_for_page(&relay, r#"<g class="main"><path d="M"#).await;
     let page = wait_for_page(&relay, "<h1>Delivering</h1>").await;
     assert!(
         !page.contains("private words") && !page.contains("token-"),

@@ -53,7 +53,10 @@ pub fn plot(title: &'static str, axis: Axis, label: fn(f64) -> String, lines: &[
     let highest = lines.iter().flat_map(|line| &line.points).filter_map(|point| point.1).fold(0.0, f64::max);
     let ticks = axis.ticks(highest);
     let top = ticks.last().copied().unwrap_or(highest);
-    let draw = |line: &Line| context! { name => line.name, tone => line.tone, path => path(line, axis, top) };
+    let draw = |line: &Line| {
+        let (stretches, dots) = paths(line, axis, top);
+        context! { name => line.name, tone => line.tone, stretches, dots }
+    };
     context! {
         title,
         ticks => ticks.into_iter().rev().map(label).collect::<Value>(),
@@ -61,17 +64,22 @@ pub fn plot(title: &'static str, axis: Axis, label: fn(f64) -> String, lines: &[
     }
 }
 
-fn path(line: &Line, axis: Axis, top: f64) -> String {
-    let mut path = String::new();
+/// The path of the line's stretches, and that of its points that stand alone, which are drawn thicker.
+fn paths(line: &Line, axis: Axis, top: f64) -> (String, String) {
+    let place = |(age, value): &(Duration, Option<f64>)| {
+        let x = CANVAS * (1.0 - age.div_duration_f64(WINDOW)).max(0.0);
+        let y = CANVAS * (1.0 - axis.height(value.unwrap_or_default(), top));
+        format!("{x:.1},{y:.0}")
+    };
+    let (mut stretches, mut dots) = (String::new(), String::new());
     for run in line.points.split(|point| point.1.is_none()) {
-        for (index, (age, value)) in run.iter().enumerate() {
-            let x = CANVAS * (1.0 - age.div_duration_f64(WINDOW)).max(0.0);
-            let y = CANVAS * (1.0 - axis.height(value.unwrap_or_default(), top));
-            // `h0` makes a dot of a point that stands alone.
-            path += &if index == 0 { format!("M{x:.1} {y:.0}h0") } else { format!("L{x:.1} {y:.0}") };
+        match run.iter().map(place).collect::<Vec<_>>().as_slice() {
+            [] => {}
+            [alone] => dots += &format!("M{alone}h0"),
+            places => stretches += &format!("M{}", places.join(" ")),
         }
     }
-    path
+    (stretches, dots)
 }
 
 #[cfg(test)]
@@ -90,6 +98,7 @@ mod tests {
         let points =
             vec![(WINDOW, Some(0.0)), (WINDOW / 2, Some(2.0)), (WINDOW / 4, None), (Duration::ZERO, Some(4.0))];
         let line = Line { name: "", tone: "", points };
-        assert_eq!(path(&line, Axis::Linear { least_top: 4.0 }, 4.0), "M0.0 1000h0L500.0 500M1000.0 0h0");
+        let (stretches, dots) = paths(&line, Axis::Linear { least_top: 4.0 }, 4.0);
+        assert_eq!((&*stretches, &*dots), ("M0.0,1000 500.0,500", "M1000.0,0h0"));
     }
 }
