@@ -13,5 +13,6 @@ mod logging;
 mod message;
 mod metrics;
 mod relay;
+mod retention;
 pub mod row;
 pub mod store;

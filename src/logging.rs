@@ -15,6 +15,16 @@ const QUEUED_LINES: usize = 16_384;
 pub fn start(config: &Log) -> WorkerGuard {
     let (writer, guard) =
         NonBlockingBuilder::default().buffered_lines_limit(QUEUED_LINES).finish(BufWriter::new(std::io::stderr()));
+    install(config, writer);
+    guard
+}
+
+/// For a command whose log is a record: it waits for a slow reader, and drops no line.
+pub fn start_lossless(config: &Log) {
+    install(config, std::io::stderr);
+}
+
+fn install(config: &Log, writer: impl for<'a> fmt::MakeWriter<'a> + Send + Sync + 'static) {
     let level = match config.level {
         LogLevel::Error => Level::ERROR,
         LogLevel::Warn => Level::WARN,
@@ -29,5 +39,4 @@ pub fn start(config: &Log) -> WorkerGuard {
     // Libraries' debug output can hold headers and bodies.
     let filter = Targets::new().with_target(env!("CARGO_CRATE_NAME"), level).with_default(level.min(Level::WARN));
     tracing_subscriber::registry().with(layer).with(filter).init();
-    guard
 }

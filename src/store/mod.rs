@@ -6,11 +6,13 @@ mod binlog;
 mod claim;
 mod clock;
 mod error;
+mod find;
 mod ids;
 mod load;
 mod migrations;
 mod ordering;
 mod pool;
+mod purge;
 mod rows;
 mod scan;
 mod schema;
@@ -29,10 +31,12 @@ pub use self::{
     binlog::{HEARTBEAT, IdLayout, LogEnd},
     claim::{ClaimOutcome, Claimed, Selection},
     error::{Error, Result},
+    find::{COUNT_LIMIT, Filter, Walk},
     ids::IdType,
     load::Loaded,
     migrations::Migrations,
     pool::{Access, Pool},
+    purge::Parent,
     scan::{Cursor, Route},
     settle::Settled,
 };

@@ -45,6 +45,7 @@ pub(super) struct Table {
     pub due_index: String,
     /// On (status, created_at) or (created_at).
     pub purge_index: Option<String>,
+    pub purge_index_has_status: bool,
 }
 
 pub(super) struct Destination {
@@ -124,6 +125,7 @@ impl Table {
                 .transpose()?,
             due_index: fit.index(&due_order, id, "a poll would lock every row")?,
             purge_index: schema.index_on(&[status, created_at], id).or_else(|| schema.index_on(&[created_at], id)),
+            purge_index_has_status: schema.index_on(&[status, created_at], id).is_some(),
         })
     }
 

@@ -1,0 +1,152 @@
+//! Deletes ended rows that are past their retention, in small transactions and on a schedule.
+
+use std::{
+    collections::VecDeque,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use backon::{ExponentialBuilder, Retryable};
+
+use crate::{
+    config::Retention,
+    metrics::Metrics,
+    row::{Status, Time, between},
+    store::{self, Parent, Store, Walk},
+};
+
+/// Lets the backlog of a start go first.
+const FIRST_RUN_AFTER: Duration = Duration::from_secs(2);
+/// Rows that were locked get this many chances in one run.
+const PASSES: usize = 4;
+const BETWEEN_PASSES: Duration = Duration::from_millis(500);
+/// After each batch, the server is left alone for the batch's time divided by this.
+const REST_DIVISOR: u32 = 4;
+/// A long sleep would drift from the database's clock.
+const LONGEST_SLEEP: Duration = Duration::from_secs(60);
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Ending {
+    Complete,
+    Capped,
+    /// Other transactions held some rows, or their parents, throughout.
+    Locked,
+}
+
+impl Ending {
+    pub fn warning(self) -> Option<&'static str> {
+        match self {
+            Self::Complete => None,
+            Self::Capped => {
+                Some("rows past retention remain: the purge stopped at retention.max_batches; 0 lifts the cap")
+            }
+            Self::Locked => {
+                Some("rows past retention remain: other transactions hold them; the next purge tries again")
+            }
+        }
+    }
+}
+
+/// For each ended status, the rows that are past retention now.
+pub fn overdue(store: &Store, config: &Retention) -> [Walk; 3] {
+    let kept_for = |status| if status == Status::Sent { *config.sent } else { *config.failed };
+    Status::ENDED.map(|status| store.past_retention(status, kept_for(status)))
+}
+
+/// One run. `deleted` hears of each batch once it is committed.
+pub async fn purge(store: &Store, config: &Retention, deleted: impl FnMut(Status, usize)) -> store::Result<Ending> {
+    let batches_left = if config.max_batches == 0 { usize::MAX } else { config.max_batches };
+    let mut run = Run { store, config, parents: store.parents().await?, batches_left, deleted };
+    for _ in 1..PASSES {
+        match run.pass().await? {
+            Ending::Locked => tokio::time::sleep(BETWEEN_PASSES).await,
+            ending => return Ok(ending),
+        }
+    }
+    run.pass().await
+}
+
+struct Run<'a, F> {
+    store: &'a Store,
+    config: &'a Retention,
+    parents: Vec<Parent>,
+    batches_left: usize,
+    deleted: F,
+}
+
+impl<F: FnMut(Status, usize)> Run<'_, F> {
+    /// The statuses take turns, so that under a cap the sent rows do not keep the others for ever.
+    async fn pass(&mut self) -> store::Result<Ending> {
+        let mut walks = VecDeque::from(overdue(self.store, self.config));
+        let mut ending = Ending::Complete;
+        while let Some(mut walk) = walks.pop_front() {
+            let ids = self.store.next_ids(&mut walk, self.config.batch_size.get()).await?;
+            if ids.is_empty() {
+                continue;
+            }
+            if self.batches_left == 0 {
+                return Ok(Ending::Capped);
+            }
+            let began = Instant::now();
+            let count = self.store.delete(&walk, &ids, &self.parents).await?;
+            (self.deleted)(walk.status, count);
+            self.batches_left -= usize::from(count > 0);
+            if count < ids.len() {
+                ending = Ending::Locked;
+            }
+            walks.push_back(walk);
+            tokio::time::sleep(began.elapsed() / REST_DIVISOR).await;
+        }
+        Ok(ending)
+    }
+}
+
+/// Purges soon after the start and then on schedule, if there is one. Runs until it is dropped.
+pub async fn follow_schedule(store: Arc<Store>, config: Option<Retention>, metrics: Arc<Metrics>) {
+    if let Some(config @ Retention { schedule: Some(schedule), .. }) = &config {
+        let zone = config.time_zone.unwrap_or(store.rules.zone);
+        tokio::time::sleep(FIRST_RUN_AFTER).await;
+        loop {
+            purge_and_report(&store, config, &metrics).await;
+            match schedule.0.find_next_occurrence(&store.now().with_timezone(&zone), false) {
+                Ok(next) => {
+                    tracing::info!(at = %next.to_rfc3339(), "next purge");
+                    sleep_until(&store, next.to_utc()).await;
+                }
+                Err(error) => {
+                    tracing::error!(%error, "retention.schedule names no time to come; mend it, and restart");
+                    break;
+                }
+            }
+        }
+    }
+    std::future::pending().await
+}
+
+async fn sleep_until(store: &Store, time: Time) {
+    while store.now() <= time {
+        tokio::time::sleep(between(store.now(), time).min(LONGEST_SLEEP)).await;
+    }
+}
+
+/// Waits out a database that is away, so that an outage at the scheduled time skips nothing.
+async fn purge_and_report(store: &Store, config: &Retention, metrics: &Metrics) {
+    let counter = |status: Status| metrics.purged_rows.with_label_values(&[status.label()]);
+    let total = || Status::ENDED.into_iter().map(|status| counter(status).get()).sum::<u64>();
+    let earlier = total();
+    let result = (|| purge(store, config, |status, count| counter(status).inc_by(count as u64)))
+        .retry(ExponentialBuilder::new().with_max_delay(Duration::from_secs(300)).without_max_times())
+        .when(store::Error::is_temporary)
+        .notify(|error, _| {
+            metrics.purge_incomplete.set(1);
+            tracing::warn!(%error, "the purge was interrupted, and will be tried again");
+        })
+        .await;
+    let rows = total() - earlier;
+    metrics.purge_incomplete.set((!matches!(result, Ok(Ending::Complete))).into());
+    match result.map(Ending::warning) {
+        Ok(None) => tracing::info!(rows, "purged"),
+        Ok(Some(warning)) => tracing::warn!(rows, "{warning}"),
+        Err(error) => tracing::error!(rows, %error, "the purge failed"),
+    }
+}
