@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use super::{
     Error, Pool, Result,
+    schema::Schema,
     sql::{identifier, literal},
 };
 
@@ -14,12 +15,20 @@ const LOCK_WAIT_SECONDS: u32 = 300;
 pub struct Migrations {
     /// The table's name in the files.
     name: &'static str,
+    /// Tells the table from an application's of the same name.
+    telltale_column: &'static str,
+    if_taken: &'static str,
     /// One statement each, and safe to repeat: MySQL cannot roll back DDL if the step is not recorded.
     steps: &'static [&'static str],
 }
 
 impl Migrations {
-    pub const OUTBOX: Self = Self { name: "outbox", steps: &[include_str!("../../migrations/outbox/0001_create.sql")] };
+    pub const OUTBOX: Self = Self {
+        name: "outbox",
+        telltale_column: "pending_key",
+        if_taken: "describe it in [outbox.columns], or set another outbox.table",
+        steps: &[include_str!("../../migrations/outbox/0001_create.sql")],
+    };
 }
 
 impl Pool {
@@ -61,6 +70,9 @@ impl Pool {
             let step =
                 step.replacen(&format!("EXISTS {} ", migrations.name), &format!("EXISTS {} ", identifier(table)), 1);
             session.execute(&step).await?;
+            if Schema::read(&mut session, table).await?.column("", migrations.telltale_column).is_err() {
+                return Err(Error::Unfit(format!("`{table}` exists and is not the relay's; {}", migrations.if_taken)));
+            }
             session
                 .execute(&format!("INSERT IGNORE INTO {HISTORY} (table_name, version) VALUES ({name}, {version})"))
                 .await?;

@@ -3,6 +3,12 @@
 mod commands;
 mod demo;
 mod monitoring;
+mod ordering;
+mod other_tables;
+mod outbox;
+mod own_table;
 mod reference;
 mod retention;
+mod slow_lane;
 mod support;
+mod webhooks;
