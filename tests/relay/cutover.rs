@@ -1,0 +1,263 @@
+//! The steps of docs/rental-guide.md, from the monolith's own sender to the relay and back, under load.
+
+use std::cell::{Cell, RefCell};
+use std::time::Duration;
+
+use futures_util::future::join_all;
+use testkit::{Gate, Push, RelayCommand, Reply, Stack, Status, eventually, seoul_now};
+
+use crate::support::{outbox_row, stack};
+
+const INSTANCES: usize = 3;
+/// The sender's 30 s between polls, and its first backoff step.
+const POLL_INTERVAL: Duration = Duration::from_millis(300);
+const SEND_TIME: Duration = Duration::from_millis(40);
+
+/// The first try of every fifth row fails, whoever makes it, so that retries cross each step.
+fn fails(id: u64, earlier_tries: usize) -> bool {
+    id.is_multiple_of(5) && earlier_tries == 0
+}
+
+/// A stand-in for the monolith. Its sender takes no locks: it sends a new row at once, and polls due rows.
+struct Monolith<'a> {
+    stack: &'a Stack,
+    member: u64,
+    sends_at_once: [Cell<bool>; INSTANCES],
+    polls: Cell<bool>,
+    rounds_of_polls: Cell<usize>,
+    is_open: Cell<bool>,
+    written: RefCell<Vec<u64>>,
+    delivered: RefCell<Vec<u64>>,
+}
+
+impl<'a> Monolith<'a> {
+    async fn new(stack: &'a Stack) -> Self {
+        Self {
+            stack,
+            member: stack.db.add_member("token").await,
+            sends_at_once: [true; INSTANCES].map(Cell::new),
+            polls: true.into(),
+            rounds_of_polls: 0.into(),
+            is_open: true.into(),
+            written: RefCell::default(),
+            delivered: RefCell::default(),
+        }
+    }
+
+    /// Takes rentals and polls for as long as `steps` run, then until no row is left.
+    async fn serve_during(&self, steps: impl Future<Output = ()>) {
+        let is_done = Cell::new(false);
+        let serve = async |request: usize| {
+            while self.is_open.get() {
+                self.rent(self.sends_at_once[request % INSTANCES].get())
+                    .await;
+                tokio::time::sleep(Duration::from_millis(20)).await;
+            }
+        };
+        let rentals = async {
+            join_all((0..2 * INSTANCES).map(serve)).await;
+            self.stack.db.wait_until_none_pending().await;
+            is_done.set(true);
+        };
+        let polls = async {
+            while !is_done.get() {
+                if self.polls.get() {
+                    let due = format!(
+                        "delivery_status = 'PENDING' AND next_retry_at <= '{}'",
+                        seoul_now()
+                    );
+                    let rows = self.stack.db.rows_where(&due).await;
+                    join_all(rows.iter().map(|row| self.send(row.id, row.retry_count))).await;
+                }
+                self.rounds_of_polls.update(|rounds| rounds + 1);
+                tokio::time::sleep(POLL_INTERVAL).await;
+            }
+        };
+        let steps = async {
+            steps.await;
+            self.is_open.set(false);
+        };
+        tokio::join!(rentals, polls, steps);
+    }
+
+    /// The row says whose it is: the writer's for a minute, or anyone's at once.
+    async fn rent(&self, sends_at_once: bool) {
+        let push = Push::to(self.member);
+        let push = if sends_at_once {
+            push
+        } else {
+            push.next_retry_at(seoul_now())
+        };
+        let id = self.stack.db.commit(push).await;
+        self.written.borrow_mut().push(id);
+        if sends_at_once {
+            self.send(id, 0).await;
+        }
+    }
+
+    async fn send(&self, id: u64, retry_count: u32) {
+        tokio::time::sleep(SEND_TIME).await;
+        let result = if fails(id, retry_count as usize) {
+            let due = seoul_now() + POLL_INTERVAL;
+            format!("retry_count = 1, last_error = 'java.io.IOException', next_retry_at = '{due}'")
+        } else {
+            self.delivered.borrow_mut().push(id);
+            "delivery_status = 'SENT', last_error = NULL".to_owned()
+        };
+        let set = format!(" SET {result}, updated_at = '{}' WHERE ", seoul_now());
+        let update = outbox_row(id).replace(" WHERE ", &set);
+        self.stack.db.execute(&format!("UPDATE {update}")).await;
+    }
+
+    async fn take_more_rentals(&self) {
+        let goal = self.written.borrow().len() + 50;
+        eventually("more rentals came", async || {
+            self.written.borrow().len() >= goal
+        })
+        .await;
+    }
+
+    /// A rolling deploy: the instances change one by one, with rentals in between.
+    async fn roll_out_send_at_once(&self, on: bool) {
+        for instance in &self.sends_at_once {
+            instance.set(on);
+            self.take_more_rentals().await;
+        }
+    }
+
+    /// Returns when a poll that was under way has ended.
+    async fn switch_polls(&self, on: bool) {
+        self.polls.set(on);
+        let rounds = self.rounds_of_polls.get();
+        eventually("the poll ends", async || {
+            self.rounds_of_polls.get() > rounds
+        })
+        .await;
+        self.take_more_rentals().await;
+    }
+
+    /// Every delivery by either sender, by id.
+    fn deliveries(&self) -> Vec<u64> {
+        let mut ids: Vec<_> = self
+            .stack
+            .fcm
+            .accepted()
+            .iter()
+            .map(|sent| sent.id)
+            .collect();
+        ids.extend(self.delivered.borrow().iter());
+        ids.sort();
+        ids
+    }
+
+    async fn assert_each_push_went_once(&self) {
+        let mut written = self.written.take();
+        written.sort();
+        assert_eq!(self.deliveries(), written);
+        assert_eq!(
+            self.stack.db.count(Status::Sent).await,
+            written.len() as u64
+        );
+    }
+}
+
+/// The relay with the shipped head start, and an FCM as slow and as unreliable as the stand-in's.
+fn relay(stack: &Stack) -> RelayCommand {
+    let mut tried = std::collections::HashSet::new();
+    stack.fcm.script(move |sent| {
+        let failed = fails(sent.id, usize::from(!tried.insert(sent.id)));
+        let reply = if failed {
+            Reply::third_party_auth_error()
+        } else {
+            Reply::ok()
+        };
+        reply.after(SEND_TIME)
+    });
+    let relay = stack.relay().set("poller.interval", "100ms");
+    relay.set("retry.backoff", r#"["300ms", "300ms", "300ms"]"#)
+}
+
+#[tokio::test]
+async fn the_cut_over_and_the_way_back_send_each_push_once() {
+    let stack = stack().await;
+    let monolith = Monolith::new(&stack).await;
+    let beside_the_sender = relay(&stack).set("poller.head_start", "0");
+
+    let steps = async {
+        monolith.take_more_rentals().await;
+        monolith.switch_polls(false).await;
+        let relay = beside_the_sender.start().await;
+        monolith.take_more_rentals().await;
+        monolith.roll_out_send_at_once(false).await;
+
+        monolith.roll_out_send_at_once(true).await;
+        assert!(relay.terminate().await.success());
+        monolith.take_more_rentals().await;
+        monolith.switch_polls(true).await;
+    };
+    monolith.serve_during(steps).await;
+
+    monolith.assert_each_push_went_once().await;
+    assert!(stack.fcm.accepted_count() > 100 && monolith.delivered.borrow().len() > 100);
+}
+
+#[tokio::test]
+async fn the_quick_way_back_from_a_relay_that_cannot_deliver_sends_each_push_once() {
+    let stack = stack().await;
+    let monolith = Monolith::new(&stack).await;
+    monolith.polls.set(false);
+    monolith.sends_at_once.iter().for_each(|on| on.set(false));
+    let relay = relay(&stack).start().await;
+
+    let steps = async {
+        monolith.take_more_rentals().await;
+        stack.fcm.always(Reply::permission_denied());
+        relay.wait_for_log("handed_back").await;
+        monolith.take_more_rentals().await;
+
+        assert!(relay.terminate().await.success());
+        monolith.switch_polls(true).await;
+        monolith.roll_out_send_at_once(true).await;
+    };
+    monolith.serve_during(steps).await;
+
+    monolith.assert_each_push_went_once().await;
+}
+
+#[tokio::test]
+async fn the_senders_poll_leaves_a_row_alone_until_a_killed_relays_lease_ends() {
+    let stack = stack().await;
+    let monolith = Monolith::new(&stack).await;
+    let relay = stack.relay().set("poller.head_start", "0");
+    let relay = relay
+        .set("dispatch.timeout", "2s")
+        .set("dispatch.lease", "4s");
+    let relay = relay.start().await;
+    stack.fcm.always(Reply::hang());
+    monolith.rent(false).await;
+    stack.fcm.wait_for_requests(1).await;
+    relay.kill().await;
+    let leased = stack.db.row(1).await;
+
+    monolith.is_open.set(false);
+    monolith.serve_during(async {}).await;
+
+    assert!(stack.db.row(1).await.updated_at >= leased.next_retry_at);
+    monolith.assert_each_push_went_once().await;
+}
+
+/// Why the guide sets the head start to 0.
+#[tokio::test]
+async fn with_its_head_start_the_relay_doubles_what_the_monolith_sends_at_once() {
+    let stack = stack().await;
+    let (monolith, gate) = (Monolith::new(&stack).await, Gate::closed());
+    stack.fcm.always(Reply::ok().held_by(&gate));
+    let _relay = stack.relay().start().await;
+
+    let id = stack.db.push(monolith.member).await;
+    stack.fcm.wait_for_request(id).await;
+    monolith.send(id, 0).await;
+    gate.open();
+
+    assert_eq!(monolith.deliveries(), [id, id]);
+}
