@@ -1,6 +1,8 @@
 //! The end-to-end tests: the real binary between a real MySQL and the fakes of `testkit`.
 
+mod backlog;
 mod commands;
+mod connections;
 mod cutover;
 mod delivery;
 mod demo;
@@ -8,13 +10,18 @@ mod fcm;
 mod life;
 mod locks;
 mod messages;
+mod misconfiguration;
 mod monitoring;
 mod ordering;
 mod other_tables;
+mod outages;
 mod outbox;
 mod own_table;
+mod probes;
 mod reference;
+mod relays;
 mod retention;
+mod servers;
 mod shutdown;
 mod signs;
 mod slow_lane;
