@@ -1,0 +1,116 @@
+//! Injects faults in rounds. In a round, each relay, MySQL and the destination go through theirs side by side.
+
+use std::cell::RefCell;
+use std::ops::Range;
+use std::time::{Duration, Instant};
+
+use chrono::Utc;
+use fastrand::Rng;
+use futures_util::future::join_all;
+use testkit::{Mysql, Signal};
+use tokio::time::{sleep, timeout};
+
+use super::LEASE;
+use super::fleet::{SLOTS, Station};
+use super::history::FaultKind::{self, *};
+use super::history::{Answer, Fault, RowId, Slot, Time};
+use super::receiver::{Receiver, Weather};
+
+const BRIEF_FAULTS: [FaultKind; 10] =
+    [Kill, Kill, Kill, Freeze, Freeze, Cut, CutInMidReply, Refuse, StallOpenConnections, Stall];
+/// A fault that is to outlast the lease ends once another relay has sent the row, or after this long.
+const LONGEST_FAULT: Duration = Duration::from_secs(18);
+
+pub struct Injector {
+    pub server: Mysql,
+    pub stations: Vec<Station>,
+    pub receiver: Receiver,
+    pub faults: RefCell<Vec<Fault>>,
+}
+
+impl Injector {
+    pub async fn round(&self, number: usize, restarts: usize, rng: &mut Rng) {
+        let mut brief = BRIEF_FAULTS;
+        rng.shuffle(&mut brief);
+        let long = if number % 3 == 2 { StallPastLease } else { FreezePastLease };
+        let (first, second) = brief.split_at(brief.len() / 2);
+        let mut lanes: [&[FaultKind]; SLOTS] = [&[long], first, second];
+        rng.shuffle(&mut lanes);
+
+        let relays = self.stations.iter().zip(lanes).map(|(station, kinds)| self.harm_relay(station, kinds, rng.fork()));
+        let relays = join_all(relays);
+        let mysql = self.restart_mysql(number * restarts..(number + 1) * restarts, rng.fork());
+        tokio::join!(relays, mysql, self.take_destination_down(rng.fork()));
+    }
+
+    async fn harm_relay(&self, station: &Station, kinds: &[FaultKind], mut rng: Rng) {
+        let (slot, proxy) = (station.slot, &station.proxy);
+        for &kind in kinds {
+            sleep(millis(&mut rng, 100..700)).await;
+            let is_long = matches!(kind, FreezePastLease | StallPastLease);
+            // Half of the brief faults come at any moment, and the rest while a reply is on its way.
+            let patience = if is_long { 5000 } else { 1000 * u64::from(rng.bool()) };
+            let row = timeout(Duration::from_millis(patience), self.receiver.aim_at(slot)).await.ok().and_then(Result::ok);
+            match kind {
+                Kill => station.relay().signal(Signal::SIGKILL),
+                Freeze | FreezePastLease => station.relay().freeze(),
+                Cut => proxy.cut_all(),
+                CutInMidReply => proxy.cut_after(rng.usize(1..2000)),
+                Refuse => proxy.refuse(),
+                StallOpenConnections => proxy.stall_existing(),
+                Stall | StallPastLease => proxy.stall_all(),
+                MysqlRestart | MysqlKill | Outage | SlowMachine => unreachable!("{kind:?} is not one relay's fault"),
+            }
+            let from = Utc::now();
+            match kind {
+                Cut | CutInMidReply => {}
+                Kill => sleep(millis(&mut rng, 50..500)).await,
+                _ if is_long => self.outlast_lease(slot, row).await,
+                _ => sleep(millis(&mut rng, 200..3000)).await,
+            }
+            match kind {
+                Kill => station.start_again(),
+                Freeze | FreezePastLease => station.relay().thaw(),
+                _ => proxy.resume(),
+            }
+            self.record(kind, Some(slot), from);
+        }
+    }
+
+    async fn outlast_lease(&self, slot: Slot, row: Option<RowId>) {
+        let began = Instant::now();
+        sleep(LEASE + Duration::from_secs(1)).await;
+        while began.elapsed() < LONGEST_FAULT && row.is_some_and(|row| !self.receiver.is_taken_over(row, slot)) {
+            sleep(Duration::from_millis(20)).await;
+        }
+    }
+
+    async fn restart_mysql(&self, numbers: Range<usize>, mut rng: Rng) {
+        for number in numbers {
+            sleep(millis(&mut rng, 1500..4000)).await;
+            let (kind, from) = ([MysqlKill, MysqlRestart][number % 2], Utc::now());
+            if kind == MysqlKill {
+                self.server.kill().await;
+            }
+            self.server.restart().await;
+            self.record(kind, None, from);
+        }
+    }
+
+    async fn take_destination_down(&self, mut rng: Rng) {
+        sleep(millis(&mut rng, 1000..10_000)).await;
+        let from = Utc::now();
+        self.receiver.set_weather(Weather::Outage(if rng.bool() { Answer::Unavailable } else { Answer::Dropped }));
+        sleep(millis(&mut rng, 500..2500)).await;
+        self.receiver.set_weather(Weather::Flaky);
+        self.record(Outage, None, from);
+    }
+
+    fn record(&self, kind: FaultKind, slot: Option<Slot>, from: Time) {
+        self.faults.borrow_mut().push(Fault { kind, slot, from, until: Utc::now() });
+    }
+}
+
+fn millis(rng: &mut Rng, range: Range<u64>) -> Duration {
+    Duration::from_millis(rng.u64(range))
+}

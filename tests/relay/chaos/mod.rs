@@ -1,0 +1,65 @@
+//! Seeded fault injection: three relays, writers and faults, then a check of all that was recorded.
+//! `docs/fault-injection.md` describes it.
+
+mod application;
+mod audit;
+mod check;
+mod faults;
+mod fleet;
+mod history;
+mod ordered;
+mod receiver;
+mod rental;
+mod run;
+
+use std::time::Duration;
+
+use run::{Plan, Workload};
+
+/// Longer than the 5 s for which a frozen relay keeps its locks, or they could outlast another relay's lease.
+const LEASE: Duration = Duration::from_secs(8);
+const TIMEOUT: Duration = Duration::from_secs(2);
+/// Just over the lease, so that prompt claims leave `next_retry_at` alone and late ones move it.
+const HEAD_START: Duration = Duration::from_secs(9);
+const TTL: Duration = Duration::from_secs(600);
+const BACKOFF: [Duration; 3] = [Duration::from_millis(200), Duration::from_millis(500), Duration::from_secs(1)];
+
+const SHORT: Plan = Plan { rows: 500, faults: 1, rows_per_second: 150, recipients: 100, restarts_per_round: 2 };
+const LONG: Plan = Plan { rows: 200_000, faults: 200, rows_per_second: 1000, recipients: 3000, restarts_per_round: 1 };
+
+#[tokio::test]
+async fn pushes_survive_a_round_of_faults() {
+    survives(Workload::Rental, SHORT).await;
+}
+
+#[tokio::test]
+async fn order_per_key_survives_a_round_of_faults() {
+    survives(Workload::Ordered, SHORT).await;
+}
+
+#[tokio::test]
+#[ignore = "takes minutes; see docs/fault-injection.md"]
+async fn long_run_of_pushes() {
+    survives(Workload::Rental, LONG).await;
+}
+
+#[tokio::test]
+#[ignore = "takes minutes; see docs/fault-injection.md"]
+async fn long_run_of_ordered_webhooks() {
+    survives(Workload::Ordered, Plan { rows: 50_000, rows_per_second: 250, recipients: 300, ..LONG }).await;
+}
+
+async fn survives(workload: Workload, plan: Plan) {
+    let seed = std::env::var("CHAOS_SEED").map_or(1, |seed| seed.parse().expect("CHAOS_SEED is a whole number"));
+    let history = run::run(workload, plan, seed).await;
+    let report = check::check(&history);
+    println!("{workload:?} workload, CHAOS_SEED={seed}\n{report}");
+    assert!(report.is_clean(), "promises were broken:\n{}", report.evidence(&history));
+
+    // A run in which nothing was delivered would break no promise.
+    assert!(report.count("rows SENT") > report.count("rows committed") / 2, "too few rows were sent");
+    assert!(report.count("rows rolled back") > 0, "no row was rolled back");
+    if workload == Workload::Ordered {
+        assert!(report.count(check::OVERTAKEN) > 0, "no lower id committed late enough");
+    }
+}
