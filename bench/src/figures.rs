@@ -75,10 +75,7 @@ pub struct Case {
 
 impl Case {
     pub fn new(name: impl Into<String>, parts: impl IntoIterator<Item = Figures>) -> Self {
-        Self {
-            name: name.into(),
-            figures: parts.into_iter().flatten().collect(),
-        }
+        Self { name: name.into(), figures: parts.into_iter().flatten().collect() }
     }
 }
 
@@ -91,10 +88,7 @@ pub fn percentile(values: &[f64], percent: usize) -> f64 {
 
 pub fn medians(runs: &[Figures]) -> Figures {
     let median = |metric| {
-        let values: Vec<f64> = runs
-            .iter()
-            .filter_map(|run| run.get(metric).copied())
-            .collect();
+        let values: Vec<f64> = runs.iter().filter_map(|run| run.get(metric).copied()).collect();
         (*metric, percentile(&values, 50))
     };
     runs.iter().flat_map(Figures::keys).map(median).collect()
@@ -122,32 +116,17 @@ impl fmt::Display for Rounded {
 pub fn table(cases: &[Case], shown: impl Fn(Metric) -> bool) -> Table {
     let all: Figures = cases.iter().flat_map(|case| case.figures.clone()).collect();
     let columns: Vec<Metric> = all.into_keys().filter(|metric| shown(*metric)).collect();
-    let mut table = markdown(
-        [""].into_iter()
-            .chain(columns.iter().map(|metric| metric.heading())),
-    );
+    let mut table = markdown([""].into_iter().chain(columns.iter().map(|metric| metric.heading())));
     for case in cases {
-        let cell = |metric| {
-            case.figures
-                .get(metric)
-                .map(|value| Rounded(*value).to_string())
-                .unwrap_or_default()
-        };
-        table.add_row(
-            [case.name.clone()]
-                .into_iter()
-                .chain(columns.iter().map(cell))
-                .collect::<Vec<_>>(),
-        );
+        let cell = |metric| case.figures.get(metric).map(|value| Rounded(*value).to_string()).unwrap_or_default();
+        table.add_row([case.name.clone()].into_iter().chain(columns.iter().map(cell)).collect::<Vec<_>>());
     }
     table
 }
 
 pub fn markdown<'a>(headings: impl IntoIterator<Item = &'a str>) -> Table {
     let mut table = Table::new();
-    table
-        .load_style(ASCII_MARKDOWN)
-        .set_header(Vec::from_iter(headings));
+    table.load_style(ASCII_MARKDOWN).set_header(Vec::from_iter(headings));
     table
 }
 

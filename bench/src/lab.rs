@@ -20,12 +20,7 @@ pub struct Options {
     #[arg(long = "set", global = true, value_name = "KEY=VALUE", value_parser = key_and_value)]
     overrides: Vec<(String, String)>,
     /// Adds a server flag, such as --innodb-buffer-pool-size=1G; repeatable
-    #[arg(
-        long = "mysql-flag",
-        global = true,
-        value_name = "FLAG",
-        allow_hyphen_values = true
-    )]
+    #[arg(long = "mysql-flag", global = true, value_name = "FLAG", allow_hyphen_values = true)]
     mysql_flags: Vec<String>,
     /// Where results go [default: target/bench-relay]
     #[arg(long, global = true, value_name = "FOLDER")]
@@ -46,32 +41,18 @@ pub struct Lab {
 impl Lab {
     pub fn prepare(options: Options) -> Result<Self> {
         let relay = options.relay.clone().map_or_else(build_relay, Ok)?;
-        ensure!(
-            relay.is_file(),
-            "--relay: there is no file {}",
-            relay.display()
-        );
+        ensure!(relay.is_file(), "--relay: there is no file {}", relay.display());
         if cfg!(debug_assertions) {
-            eprintln!(
-                "This is a debug build, so the receiver is slow and the figures mean little."
-            );
+            eprintln!("This is a debug build, so the receiver is slow and the figures mean little.");
         }
         let out = options.out.clone().map_or_else(cache, Ok)?;
         fs::create_dir_all(&out).with_context(|| format!("cannot create {}", out.display()))?;
-        Ok(Self {
-            relay,
-            out,
-            options,
-        })
+        Ok(Self { relay, out, options })
     }
 
     /// A server at default durability.
     pub async fn server(&self, settings: MysqlBuilder) -> Result<Mysql> {
-        let settings = self
-            .options
-            .mysql_flags
-            .iter()
-            .fold(settings.durable(), MysqlBuilder::flag);
+        let settings = self.options.mysql_flags.iter().fold(settings.durable(), MysqlBuilder::flag);
         let server = settings.try_start().await?;
         ensure!(
             !server.is_mariadb(),
@@ -83,21 +64,15 @@ impl Lab {
 
     /// The relay with a file from `config/`, no rate limit, and the user's overrides.
     pub fn relay(&self, config: &str) -> RelayCommand {
-        let command =
-            RelayCommand::new(&self.relay).config(repository().join("config").join(config));
+        let command = RelayCommand::new(&self.relay).config(repository().join("config").join(config));
         let command = command.set("dispatch.rate_limit", 0);
-        self.options
-            .overrides
-            .iter()
-            .fold(command, |command, (key, value)| command.set(key, value))
+        self.options.overrides.iter().fold(command, |command, (key, value)| command.set(key, value))
     }
 
     /// What a reader needs to know of where figures came from.
     pub fn conditions(&self, mysql_version: &str) -> Value {
         let cpu_info = fs::read_to_string("/proc/cpuinfo").unwrap_or_default();
-        let model = cpu_info
-            .lines()
-            .find_map(|line| line.strip_prefix("model name")?.split_once(": "));
+        let model = cpu_info.lines().find_map(|line| line.strip_prefix("model name")?.split_once(": "));
         json!({
             "date": chrono::Utc::now().date_naive(),
             "cpu": model.map(|(_, name)| name),
@@ -126,27 +101,18 @@ pub fn cache() -> Result<PathBuf> {
 
 fn target_folder() -> Result<PathBuf> {
     let program = env::current_exe()?;
-    Ok(program
-        .ancestors()
-        .nth(2)
-        .context("the benchmark must run from Cargo's target folder")?
-        .into())
+    Ok(program.ancestors().nth(2).context("the benchmark must run from Cargo's target folder")?.into())
 }
 
 fn build_relay() -> Result<PathBuf> {
     let mut cargo = Command::new("cargo");
     // `cargo run` sets these, and build scripts that watch them would run again.
     for (name, _) in env::vars_os() {
-        if ["CARGO_PKG_", "CARGO_MANIFEST_"]
-            .iter()
-            .any(|prefix| name.to_string_lossy().starts_with(prefix))
-        {
+        if ["CARGO_PKG_", "CARGO_MANIFEST_"].iter().any(|prefix| name.to_string_lossy().starts_with(prefix)) {
             cargo.env_remove(name);
         }
     }
-    run(cargo
-        .current_dir(repository())
-        .args(["build", "--release", "--package", "outbox-relay"]))?;
+    run(cargo.current_dir(repository()).args(["build", "--release", "--package", "outbox-relay"]))?;
     Ok(target_folder()?.join("release/outbox-relay"))
 }
 

@@ -12,22 +12,10 @@ pub struct Recording(Process);
 impl Recording {
     pub async fn start(pid: u32, output: &Path, options: &[String]) -> Result<Self> {
         let mut command = Command::new("perf");
-        command
-            .args([
-                "record",
-                "--no-buildid-cache",
-                "--pid",
-                &pid.to_string(),
-                "--output",
-            ])
-            .arg(output)
-            .args(options);
+        command.args(["record", "--no-buildid-cache", "--pid", &pid.to_string(), "--output"]).arg(output).args(options);
         let process = Process::spawn(&mut command).context("cannot run perf; is it installed?")?;
         tokio::time::sleep(TIME_TO_ATTACH).await;
-        ensure!(
-            process.exit_status().is_none(),
-            "perf could not attach; its message is above"
-        );
+        ensure!(process.exit_status().is_none(), "perf could not attach; its message is above");
         Ok(Self(process))
     }
 

@@ -56,8 +56,5 @@ where
             tokio::spawn(cut.run_until_cancelled_owned(connection));
         }
     });
-    Listener {
-        address,
-        _stop: guard,
-    }
+    Listener { address, _stop: guard }
 }

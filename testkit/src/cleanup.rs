@@ -33,9 +33,7 @@ struct Watchdog {
 }
 
 static WATCHDOG: LazyLock<Watchdog> = LazyLock::new(|| {
-    let root = TempDir::with_prefix("outbox-")
-        .expect("create a temporary folder")
-        .keep();
+    let root = TempDir::with_prefix("outbox-").expect("create a temporary folder").keep();
     let start = |arguments: &[&str]| {
         Command::new("/bin/sh")
             .arg("-c")
@@ -51,11 +49,7 @@ static WATCHDOG: LazyLock<Watchdog> = LazyLock::new(|| {
     let group_leader = start(&["read -r line"]);
     let group = group_leader.id().to_string();
     let shell = start(&[WATCHDOG_SCRIPT, "watchdog", &group, &root.to_string_lossy()]);
-    Watchdog {
-        root,
-        group_leader,
-        shell,
-    }
+    Watchdog { root, group_leader, shell }
 });
 
 /// A temporary folder, removed when it is dropped or when this process ends.
@@ -101,9 +95,7 @@ impl Process {
 
     pub async fn wait_for_exit(&self) -> ExitStatus {
         let description = format!("process {} exits", self.pid());
-        Wait::default()
-            .until(&description, || self.exit_status())
-            .await
+        Wait::default().until(&description, || self.exit_status()).await
     }
 }
 

@@ -6,8 +6,7 @@ use std::ops::Range;
 /// Below the ephemeral ranges, so the kernel never hands one to an outgoing connection.
 const PORTS: Range<u16> = 12_000..32_000;
 
-pub(crate) const ANY_LOOPBACK_PORT: SocketAddr =
-    SocketAddr::new(std::net::IpAddr::V4(Ipv4Addr::LOCALHOST), 0);
+pub(crate) const ANY_LOOPBACK_PORT: SocketAddr = SocketAddr::new(std::net::IpAddr::V4(Ipv4Addr::LOCALHOST), 0);
 
 /// A free loopback TCP port that no other user of this crate, in any process, takes meanwhile.
 /// Nothing listens on it until its holder starts something there.

@@ -45,11 +45,7 @@ impl Proxy {
                 number = state.accepted;
                 state.accepted += 1;
             });
-            Link {
-                state: shared.clone(),
-                number,
-            }
-            .run(client)
+            Link { state: shared.clone(), number }.run(client)
         });
         Self { listener, state }
     }
@@ -78,14 +74,12 @@ impl Proxy {
 
     /// The open connections go silent without closing: not even a close gets through. New ones work.
     pub fn stall_existing(&self) {
-        self.state
-            .send_modify(|state| state.stalled_below = state.accepted);
+        self.state.send_modify(|state| state.stalled_below = state.accepted);
     }
 
     /// Open and new connections go silent, until [`resume`](Self::resume).
     pub fn stall_all(&self) {
-        self.state
-            .send_modify(|state| state.stalled_below = u64::MAX);
+        self.state.send_modify(|state| state.stalled_below = u64::MAX);
     }
 
     /// Ends a stall or a refusal. What was held back is delivered.
@@ -103,8 +97,7 @@ impl Proxy {
 
     /// Once `bytes` more have gone from the server to its clients, closes all open connections, once.
     pub fn cut_after(&self, bytes: usize) {
-        self.state
-            .send_modify(|state| state.bytes_until_cut = Some(bytes));
+        self.state.send_modify(|state| state.bytes_until_cut = Some(bytes));
     }
 
     /// Whether a [`cut_after`](Self::cut_after) has yet to happen.
@@ -140,19 +133,11 @@ impl Link {
         server.set_nodelay(true)?;
         let (from_client, to_client) = client.split();
         let (from_server, to_server) = server.split();
-        tokio::try_join!(
-            self.pump(from_client, to_server, false),
-            self.pump(from_server, to_client, true)
-        )?;
+        tokio::try_join!(self.pump(from_client, to_server, false), self.pump(from_server, to_client, true))?;
         Ok(())
     }
 
-    async fn pump(
-        &self,
-        mut from: ReadHalf<'_>,
-        mut to: WriteHalf<'_>,
-        metered: bool,
-    ) -> io::Result<()> {
+    async fn pump(&self, mut from: ReadHalf<'_>, mut to: WriteHalf<'_>, metered: bool) -> io::Result<()> {
         let mut buffer = vec![0; 32 * 1024];
         loop {
             let read = from.read(&mut buffer).await;

@@ -40,20 +40,13 @@ impl Default for Wait {
 
 impl Wait {
     pub fn at_most(limit: Duration) -> Self {
-        Self {
-            started: Instant::now(),
-            limit,
-            pause: FIRST_PAUSE,
-        }
+        Self { started: Instant::now(), limit, pause: FIRST_PAUSE }
     }
 
     /// Sleeps before the next look, or panics with `description` once the time is up.
     pub async fn pause(&mut self, description: impl Display) {
         let limit = self.limit;
-        assert!(
-            self.started.elapsed() < limit,
-            "gave up after {limit:?} of waiting until {description}"
-        );
+        assert!(self.started.elapsed() < limit, "gave up after {limit:?} of waiting until {description}");
         tokio::time::sleep(self.pause).await;
         self.pause = LONGEST_PAUSE.min(self.pause * 3 / 2);
     }

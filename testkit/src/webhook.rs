@@ -61,10 +61,7 @@ impl FakeWebhook {
             let mut state = shared.lock();
             let reply = state.script.reply(&http);
             if !state.forgetful {
-                state.requests.push(WebhookRequest {
-                    http,
-                    reply: reply.clone(),
-                });
+                state.requests.push(WebhookRequest { http, reply: reply.clone() });
             }
             reply
         });
@@ -97,8 +94,6 @@ impl FakeWebhook {
     /// Waits until at least `count` requests have arrived, and returns all.
     pub async fn wait_for_requests(&self, count: usize) -> Vec<WebhookRequest> {
         let enough = || (self.state.lock().requests.len() >= count).then(|| self.requests());
-        Wait::default()
-            .until(&format!("the webhook has {count} requests"), enough)
-            .await
+        Wait::default().until(&format!("the webhook has {count} requests"), enough).await
     }
 }

@@ -35,11 +35,7 @@ async fn assert_overtakes(backlog_row: fn(u64) -> Push, binlog: bool) {
     let (crowd, latecomer) = (db.add_member("crowd").await, db.add_member("late").await);
     stack.fcm.reply_to("late", [Reply::quota_exceeded()]);
     let backlog = db.bulk_insert(BACKLOG, |_| backlog_row(crowd)).await;
-    let relay = if binlog {
-        without_polling(&stack)
-    } else {
-        stack.relay()
-    };
+    let relay = if binlog { without_polling(&stack) } else { stack.relay() };
     let _relay = relay
         .set("binlog.enabled", binlog)
         .set("dispatch.rate_limit", RATE_LIMIT)
@@ -53,34 +49,22 @@ async fn assert_overtakes(backlog_row: fn(u64) -> Push, binlog: bool) {
     db.wait_for_status(id, testkit::Status::Sent).await;
 
     let position = sends_before(&stack, id);
-    assert!(
-        position < backlog.len() / 3,
-        "it came after {position} others"
-    );
+    assert!(position < backlog.len() / 3, "it came after {position} others");
 }
 
 #[tokio::test]
 async fn a_new_row_and_its_retry_overtake_a_backlog_of_overdue_rows() {
-    tokio::join!(
-        assert_overtakes(overdue_row, true),
-        assert_overtakes(overdue_row, false)
-    );
+    tokio::join!(assert_overtakes(overdue_row, true), assert_overtakes(overdue_row, false));
 }
 
 #[tokio::test]
 async fn a_new_row_and_its_retry_overtake_a_backlog_of_new_rows() {
-    tokio::join!(
-        assert_overtakes(new_row, true),
-        assert_overtakes(new_row, false)
-    );
+    tokio::join!(assert_overtakes(new_row, true), assert_overtakes(new_row, false));
 }
 
 #[tokio::test]
 async fn a_new_row_and_its_retry_overtake_a_retry_storm() {
-    tokio::join!(
-        assert_overtakes(due_retry, true),
-        assert_overtakes(due_retry, false)
-    );
+    tokio::join!(assert_overtakes(due_retry, true), assert_overtakes(due_retry, false));
 }
 
 #[tokio::test]
@@ -88,18 +72,13 @@ async fn old_retries_go_on_under_a_flood_of_new_rows() {
     let stack = stack().await;
     let db = &stack.db;
     let member = db.add_member("token").await;
-    let _relay = without_polling(&stack)
-        .set("dispatch.rate_limit", RATE_LIMIT)
-        .start()
-        .await;
+    let _relay = without_polling(&stack).set("dispatch.rate_limit", RATE_LIMIT).start().await;
     for _ in 0..BACKLOG / 1000 {
         db.commit(Push::to_all(&[member; 1000])).await;
     }
 
     let soon = seoul_now() + Duration::from_secs(1);
-    let retries = db
-        .commit_all(&vec![due_retry(member).next_retry_at(soon); 20])
-        .await;
+    let retries = db.commit_all(&vec![due_retry(member).next_retry_at(soon); 20]).await;
 
     for id in retries {
         stack.fcm.wait_for_request(id).await;

@@ -11,10 +11,7 @@ use crate::{
 
 /// Printed for docs/guarantees.md, and not asserted: a busy machine takes longer.
 fn report(what: &str, since: Instant) {
-    println!(
-        "the fast path was back {:.1?} after {what}",
-        since.elapsed()
-    );
+    println!("the fast path was back {:.1?} after {what}", since.elapsed());
 }
 
 async fn wait_until_unready(relay: &Relay) {
@@ -27,18 +24,13 @@ async fn silent_connections_are_noticed_and_replaced() {
     let db = &stack.db;
     let member = db.add_member("token").await;
     let proxy = Proxy::to(db.server().address());
-    let relay = via(without_polling(&stack), db, proxy.address())
-        .start()
-        .await;
+    let relay = via(without_polling(&stack), db, proxy.address()).start().await;
     assert_fast_path(&relay, db, member).await;
 
     proxy.stall_existing();
     let stalled = Instant::now();
     let written_in_the_silence = db.push(member).await;
-    eventually("the lag shows the silence", async || {
-        relay.metric("replication_lag_seconds", &[]).await > 1.0
-    })
-    .await;
+    eventually("the lag shows the silence", async || relay.metric("replication_lag_seconds", &[]).await > 1.0).await;
     sent_before_due(db, written_in_the_silence).await;
     assert_fast_path(&relay, db, member).await;
     report("the connections went silent", stalled);
@@ -131,11 +123,7 @@ async fn a_stream_cut_inside_a_transaction_loses_nothing() {
     let db = &stack.db;
     let member = db.add_member("token").await;
     let proxy = Proxy::to(db.server().address());
-    let relay = via(
-        with_short_lease(without_polling(&stack)),
-        db,
-        proxy.address(),
-    );
+    let relay = via(with_short_lease(without_polling(&stack)), db, proxy.address());
     let relay = relay.start().await;
     let_sweeps_end().await;
 
@@ -154,9 +142,7 @@ async fn each_reconnect_sweeps_for_rows_behind_those_that_are_backing_off() {
     let db = &stack.db;
     let member = db.add_member("token").await;
     let proxy = Proxy::to(db.server().address());
-    let relay = via(without_polling(&stack), db, proxy.address())
-        .start()
-        .await;
+    let relay = via(without_polling(&stack), db, proxy.address()).start().await;
     // More than a page of them, ahead of a new row in the due index.
     let backing_off = Push::to_all(&[member; 2500])
         .retry_count(1)

@@ -49,8 +49,7 @@ impl<'a> Monolith<'a> {
         let is_done = Cell::new(false);
         let serve = async |request: usize| {
             while self.is_open.get() {
-                self.rent(self.sends_at_once[request % INSTANCES].get())
-                    .await;
+                self.rent(self.sends_at_once[request % INSTANCES].get()).await;
                 tokio::time::sleep(Duration::from_millis(20)).await;
             }
         };
@@ -62,10 +61,7 @@ impl<'a> Monolith<'a> {
         let polls = async {
             while !is_done.get() {
                 if self.polls.get() {
-                    let due = format!(
-                        "delivery_status = 'PENDING' AND next_retry_at <= '{}'",
-                        seoul_now()
-                    );
+                    let due = format!("delivery_status = 'PENDING' AND next_retry_at <= '{}'", seoul_now());
                     let rows = self.stack.db.rows_where(&due).await;
                     join_all(rows.iter().map(|row| self.send(row.id, row.retry_count))).await;
                 }
@@ -83,11 +79,7 @@ impl<'a> Monolith<'a> {
     /// The row says whose it is: the writer's for a minute, or anyone's at once.
     async fn rent(&self, sends_at_once: bool) {
         let push = Push::to(self.member);
-        let push = if sends_at_once {
-            push
-        } else {
-            push.next_retry_at(seoul_now())
-        };
+        let push = if sends_at_once { push } else { push.next_retry_at(seoul_now()) };
         let id = self.stack.db.commit(push).await;
         self.written.borrow_mut().push(id);
         if sends_at_once {
@@ -111,10 +103,7 @@ impl<'a> Monolith<'a> {
 
     async fn take_more_rentals(&self) {
         let goal = self.written.borrow().len() + 50;
-        eventually("more rentals came", async || {
-            self.written.borrow().len() >= goal
-        })
-        .await;
+        eventually("more rentals came", async || self.written.borrow().len() >= goal).await;
     }
 
     /// A rolling deploy: the instances change one by one, with rentals in between.
@@ -129,22 +118,13 @@ impl<'a> Monolith<'a> {
     async fn switch_polls(&self, on: bool) {
         self.polls.set(on);
         let rounds = self.rounds_of_polls.get();
-        eventually("the poll ends", async || {
-            self.rounds_of_polls.get() > rounds
-        })
-        .await;
+        eventually("the poll ends", async || self.rounds_of_polls.get() > rounds).await;
         self.take_more_rentals().await;
     }
 
     /// Every delivery by either sender, by id.
     fn deliveries(&self) -> Vec<u64> {
-        let mut ids: Vec<_> = self
-            .stack
-            .fcm
-            .accepted()
-            .iter()
-            .map(|sent| sent.id)
-            .collect();
+        let mut ids: Vec<_> = self.stack.fcm.accepted().iter().map(|sent| sent.id).collect();
         ids.extend(self.delivered.borrow().iter());
         ids.sort();
         ids
@@ -154,10 +134,7 @@ impl<'a> Monolith<'a> {
         let mut written = self.written.take();
         written.sort();
         assert_eq!(self.deliveries(), written);
-        assert_eq!(
-            self.stack.db.count(Status::Sent).await,
-            written.len() as u64
-        );
+        assert_eq!(self.stack.db.count(Status::Sent).await, written.len() as u64);
     }
 }
 
@@ -166,11 +143,7 @@ fn relay(stack: &Stack) -> RelayCommand {
     let mut tried = std::collections::HashSet::new();
     stack.fcm.script(move |sent| {
         let failed = fails(sent.id, usize::from(!tried.insert(sent.id)));
-        let reply = if failed {
-            Reply::third_party_auth_error()
-        } else {
-            Reply::ok()
-        };
+        let reply = if failed { Reply::third_party_auth_error() } else { Reply::ok() };
         reply.after(SEND_TIME)
     });
     let relay = stack.relay().set("poller.interval", "100ms");
@@ -229,9 +202,7 @@ async fn the_senders_poll_leaves_a_row_alone_until_a_killed_relays_lease_ends() 
     let stack = stack().await;
     let monolith = Monolith::new(&stack).await;
     let relay = stack.relay().set("poller.head_start", "0");
-    let relay = relay
-        .set("dispatch.timeout", "2s")
-        .set("dispatch.lease", "4s");
+    let relay = relay.set("dispatch.timeout", "2s").set("dispatch.lease", "4s");
     let relay = relay.start().await;
     stack.fcm.always(Reply::hang());
     monolith.rent(false).await;

@@ -9,9 +9,7 @@ use crate::support::{locking, quick_retries, stack, stack_on};
 
 async fn wait_for_sent(relay: &Relay, trigger: &str, count: f64) {
     let labels = [("trigger", trigger), ("outcome", "sent")];
-    relay
-        .wait_for_metric("dispatch_total", &labels, count)
-        .await;
+    relay.wait_for_metric("dispatch_total", &labels, count).await;
 }
 
 /// A relay that is past the sweeps that follow a connect, so that only the binlog brings it new rows.

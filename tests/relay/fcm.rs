@@ -98,10 +98,7 @@ async fn a_reply_that_is_not_the_rows_fault_spends_no_retry_and_clears_no_token(
         (Reply::not_found(), "WRONG_URL"),
         (Reply::html(404), "WRONG_URL"),
         (Reply::html(200), "WRONG_URL"),
-        (
-            Reply::project_quota_exceeded().retry_after(1),
-            "RATE_LIMITED",
-        ),
+        (Reply::project_quota_exceeded().retry_after(1), "RATE_LIMITED"),
         // No token has been accepted yet, so the key may be another project's.
         (Reply::sender_id_mismatch(), "SENDER_ID_MISMATCH"),
     ];
@@ -241,10 +238,7 @@ async fn many_rows_for_one_dead_token_clear_it_once_and_only_for_their_member() 
 #[tokio::test]
 async fn over_tls_it_speaks_http2_on_as_many_connections_as_the_load_needs() {
     let fcm = FakeFcm::builder().tls().start();
-    let stack = Stack {
-        fcm,
-        ..stack().await
-    };
+    let stack = Stack { fcm, ..stack().await };
     let members = stack.db.add_members(250).await;
     let gate = Gate::closed();
     stack.fcm.always(Reply::ok().held_by(&gate));

@@ -24,10 +24,7 @@ async fn a_row_that_keeps_failing_is_tried_four_times_and_ends_failed() {
     assert!(row.error().starts_with("UNAVAILABLE"), "{row:?}");
     assert_eq!(stack.fcm.request_count(), 4);
     let line = relay.wait_for_log("outcome=failed").await;
-    assert!(
-        line.contains("ERROR") && line.contains("attempt=4"),
-        "{line}"
-    );
+    assert!(line.contains("ERROR") && line.contains("attempt=4"), "{line}");
 }
 
 #[tokio::test]
@@ -83,18 +80,10 @@ async fn a_row_past_its_ttl_expires_unsent_and_keeps_its_last_error() {
     let untried = stack.db.wait_for_status(ids[0], Status::Expired).await;
     let retried = stack.db.wait_for_status(ids[1], Status::Expired).await;
     assert!(untried.error().starts_with("EXPIRED"), "{untried:?}");
-    assert!(
-        retried.error().ends_with("INTERNAL: earlier"),
-        "{retried:?}"
-    );
+    assert!(retried.error().ends_with("INTERNAL: earlier"), "{retried:?}");
     assert_eq!((untried.retry_count, retried.retry_count), (0, 2));
     assert_eq!(stack.fcm.request_count(), 0);
-    assert!(
-        relay
-            .wait_for_log("outcome=expired")
-            .await
-            .contains("ERROR")
-    );
+    assert!(relay.wait_for_log("outcome=expired").await.contains("ERROR"));
 }
 
 #[tokio::test]
@@ -106,10 +95,7 @@ async fn a_row_expires_at_once_if_its_next_try_would_be_too_late() {
     stack.fcm.always_reply_to("token-2", much_later);
     let last_step = Push::to(members[0]).retry_count(2).last_error("earlier");
     let last_step = last_step.aged(Duration::from_secs(400));
-    let ids = stack
-        .db
-        .commit_all(&[last_step, Push::to(members[1])])
-        .await;
+    let ids = stack.db.commit_all(&[last_step, Push::to(members[1])]).await;
 
     let _relay = stack.relay().start().await;
 
@@ -162,10 +148,7 @@ async fn a_type_with_no_template_is_handed_back_until_one_comes() {
     let relay = stack.relay().start().await;
     let id = stack.db.commit(push).await;
 
-    let row = stack
-        .db
-        .wait_for_row(id, "it is handed back", has_error)
-        .await;
+    let row = stack.db.wait_for_row(id, "it is handed back", has_error).await;
 
     assert_eq!((row.status, row.retry_count), (Status::Pending, 0));
     assert!(row.error().starts_with("NO_TEMPLATE") && row.error().contains("USER_OVERDUE"));
@@ -173,11 +156,7 @@ async fn a_type_with_no_template_is_handed_back_until_one_comes() {
     let folder = scratch_dir();
     let templates = folder.path().join("templates.toml");
     let shipped = std::fs::read_to_string(rental_config().with_file_name("rental-templates.toml"));
-    std::fs::write(
-        &templates,
-        shipped.unwrap() + "[USER_OVERDUE]\ntitle = '연체'",
-    )
-    .unwrap();
+    std::fs::write(&templates, shipped.unwrap() + "[USER_OVERDUE]\ntitle = '연체'").unwrap();
     let relay = stack.relay().set("message.templates", templates.display());
     let _relay = relay.start().await;
     let row = stack.db.wait_for_status(id, Status::Sent).await;
@@ -208,9 +187,7 @@ async fn a_killed_relays_row_goes_again_when_its_lease_ends_even_if_out_of_tries
     let ids = stack.db.commit_all(&pushes).await;
     stack.fcm.always(Reply::hang());
     let command = stack.relay().set("poller.interval", "10m");
-    let command = command
-        .set("dispatch.timeout", "3s")
-        .set("dispatch.lease", "5s");
+    let command = command.set("dispatch.timeout", "3s").set("dispatch.lease", "5s");
     let relay = command.start().await;
     stack.fcm.wait_for_requests(3).await;
 

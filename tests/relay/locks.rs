@@ -10,9 +10,7 @@ use crate::support::{locking, outbox_row, quick_retries, stack};
 
 /// A notice to admins belongs to no member, so deleting a member cascades to the outbox alone.
 fn notice(admins: &[u64]) -> Push {
-    Push::to_all(admins)
-        .kind("ADMIN_RETURN_APPLY")
-        .values("회원1,2701,우산")
+    Push::to_all(admins).kind("ADMIN_RETURN_APPLY").values("회원1,2701,우산")
 }
 
 #[tokio::test]

@@ -8,11 +8,8 @@ use testkit::{Push, RelayCommand, Stack, Status, eventually, rental_config, seou
 use crate::{probes::*, support::stack};
 
 /// The application writes Seoul's time. Read in these zones, a new row seems to be from the future or long expired.
-const WRONG_ZONES: [(&str, &str); 3] = [
-    ("UTC", "+09:00"),
-    ("Asia/Kathmandu", "+03:15"),
-    ("Pacific/Kiritimati", "-05:00"),
-];
+const WRONG_ZONES: [(&str, &str); 3] =
+    [("UTC", "+09:00"), ("Asia/Kathmandu", "+03:15"), ("Pacific/Kiritimati", "-05:00")];
 
 fn in_zone(stack: &Stack, zone: &str, binlog: bool) -> RelayCommand {
     let relay = stack.relay().set("database.time_zone", zone);
@@ -20,15 +17,9 @@ fn in_zone(stack: &Stack, zone: &str, binlog: bool) -> RelayCommand {
 }
 
 async fn assert_held(stack: &Stack, id: u64, offset: &str) {
-    let judged = stack
-        .db
-        .wait_for_row(id, "it is judged", |row| row.last_error.is_some());
+    let judged = stack.db.wait_for_row(id, "it is judged", |row| row.last_error.is_some());
     let row = judged.await;
-    assert_eq!(
-        (row.status, row.retry_count),
-        (Status::Pending, 0),
-        "{row:?}"
-    );
+    assert_eq!((row.status, row.retry_count), (Status::Pending, 0), "{row:?}");
     assert!(row.error().starts_with("ZONE_MISMATCH"), "{row:?}");
     assert!(row.error().contains(offset), "{row:?}");
 }
@@ -63,10 +54,7 @@ async fn hold_restart_and_mend(zone: &str, offset: &str, binlog: bool) {
 #[tokio::test]
 async fn a_wrong_zone_holds_new_rows_through_a_restart_until_it_is_mended() {
     for (zone, offset) in WRONG_ZONES {
-        tokio::join!(
-            hold_restart_and_mend(zone, offset, true),
-            hold_restart_and_mend(zone, offset, false)
-        );
+        tokio::join!(hold_restart_and_mend(zone, offset, true), hold_restart_and_mend(zone, offset, false));
     }
 }
 
@@ -92,8 +80,7 @@ async fn start_among_writes(binlog: bool) {
         () = write() => unreachable!(),
         watched = watch => watched,
     };
-    let lost =
-        format!("notification_push_outbox_id >= {first_new} AND delivery_status <> 'PENDING'");
+    let lost = format!("notification_push_outbox_id >= {first_new} AND delivery_status <> 'PENDING'");
     assert_eq!(db.rows_where(&lost).await.first(), None);
 }
 
@@ -129,18 +116,13 @@ async fn a_load_query_that_stops_running_stops_work_loudly_and_loses_nothing() {
     let member = db.add_member("token").await;
     let relay = without_polling(&stack).start().await;
 
-    db.execute("ALTER TABLE notifications RENAME COLUMN format_values TO arguments")
-        .await;
+    db.execute("ALTER TABLE notifications RENAME COLUMN format_values TO arguments").await;
     let ids = db.commit_all(&[Push::to_all(&[member; 20])]).await;
     let line = relay.wait_for_log("delivery is paused").await;
-    assert!(
-        line.contains("ERROR") && line.contains("format_values"),
-        "{line}"
-    );
+    assert!(line.contains("ERROR") && line.contains("format_values"), "{line}");
     eventually("the relay is not ready", async || !relay.is_ready().await).await;
 
-    db.execute("ALTER TABLE notifications RENAME COLUMN arguments TO format_values")
-        .await;
+    db.execute("ALTER TABLE notifications RENAME COLUMN arguments TO format_values").await;
     assert_all_sent(&stack, &ids).await;
     assert_no_retry_spent(db).await;
     relay.wait_until_ready().await;
@@ -162,15 +144,10 @@ async fn a_kind_with_no_template_waits_for_one_while_other_rows_flow() {
 
     let folder = testkit::scratch_dir();
     let templates = folder.path().join("templates.toml");
-    let shipped =
-        fs::read_to_string(rental_config().with_file_name("rental-templates.toml")).unwrap();
+    let shipped = fs::read_to_string(rental_config().with_file_name("rental-templates.toml")).unwrap();
     let added = "[USER_OVERDUE]\nvalues = ['item']\ntitle = 'Overdue'\nbody = '{{ item }}'\n";
     fs::write(&templates, format!("{shipped}\n{added}")).unwrap();
-    let _mended = stack
-        .relay()
-        .set("message.templates", templates.display())
-        .start()
-        .await;
+    let _mended = stack.relay().set("message.templates", templates.display()).start().await;
     assert_eq!(db.wait_for_status(id, Status::Sent).await.retry_count, 0);
 }
 
@@ -198,8 +175,7 @@ async fn a_revoked_grant_or_a_locked_account_loses_nothing() {
     }
     eventually("the relay is not ready", async || !relay.is_ready().await).await;
     let id = db.push(member).await;
-    db.execute(&format!("ALTER USER {user} ACCOUNT UNLOCK"))
-        .await;
+    db.execute(&format!("ALTER USER {user} ACCOUNT UNLOCK")).await;
     sent_before_due(db, id).await;
     assert_no_duplicate(&stack);
 }

@@ -10,8 +10,8 @@ use std::{
 use outbox_relay::row::Cause;
 use serde_json::Value;
 use testkit::{
-    Mysql, Process, Proxy, Push, Relay, Reply, ReservedPort, Stack, Status, Wait, eventually,
-    eventually_some, scratch_dir,
+    Mysql, Process, Proxy, Push, Relay, Reply, ReservedPort, Stack, Status, Wait, eventually, eventually_some,
+    scratch_dir,
 };
 
 use crate::support::{stack, stack_on};
@@ -27,9 +27,7 @@ const HOUR: Duration = Duration::from_secs(3600);
 
 /// The rest of each line that starts with `prefix`.
 fn after<'a>(prefix: &str, text: &'a str) -> Vec<&'a str> {
-    text.lines()
-        .filter_map(|line| line.trim().strip_prefix(prefix))
-        .collect()
+    text.lines().filter_map(|line| line.trim().strip_prefix(prefix)).collect()
 }
 
 #[test]
@@ -40,24 +38,15 @@ fn every_alert_has_a_test_and_links_to_its_runbook_entry() {
     let anchors: Vec<_> = alerts.iter().map(|alert| alert.to_lowercase()).collect();
     assert_eq!(anchors, after("runbook: docs/runbook.md#", ALERTS));
     for alert in alerts {
-        assert!(
-            ALERT_TESTS.contains(&format!("alertname={alert:?}")),
-            "no case fires {alert}"
-        );
+        assert!(ALERT_TESTS.contains(&format!("alertname={alert:?}")), "no case fires {alert}");
     }
 }
 
 #[test]
 fn the_runbook_explains_every_cause() {
     let (_, table) = RUNBOOK.split_once("## Causes").unwrap();
-    let explained: BTreeSet<_> = after("| `", table)
-        .iter()
-        .filter_map(|row| row.split('`').next())
-        .collect();
-    assert_eq!(
-        explained,
-        Cause::ALL.iter().map(|cause| cause.code()).collect()
-    );
+    let explained: BTreeSet<_> = after("| `", table).iter().filter_map(|row| row.split('`').next()).collect();
+    assert_eq!(explained, Cause::ALL.iter().map(|cause| cause.code()).collect());
 }
 
 #[tokio::test]
@@ -65,40 +54,25 @@ async fn the_metrics_reference_lists_exactly_what_the_relay_exports() {
     let stack = stack().await;
     let scrape = stack.relay().start().await.metrics().await.text;
 
-    let exported: BTreeSet<_> = after("# TYPE outbox_relay_", &scrape)
-        .iter()
-        .filter_map(|line| line.split_once(' '))
-        .collect();
+    let exported: BTreeSet<_> =
+        after("# TYPE outbox_relay_", &scrape).iter().filter_map(|line| line.split_once(' ')).collect();
     let (_, tables) = REFERENCE.split_once("## Metrics").unwrap();
     let name_and_type = |row| {
         let (name, cells) = str::split_once(row, "` | ")?;
         Some((name, cells.split(' ').next()?))
     };
-    assert_eq!(
-        exported,
-        after("| `", tables)
-            .into_iter()
-            .filter_map(name_and_type)
-            .collect()
-    );
+    assert_eq!(exported, after("| `", tables).into_iter().filter_map(name_and_type).collect());
 }
 
 /// The relay with a proxy before its MySQL.
 async fn proxied(stack: &Stack) -> (Relay, Proxy) {
     let proxy = Proxy::to(stack.db.server().address());
-    let relay = stack
-        .relay()
-        .set("database.url", stack.db.url_via(proxy.address()))
-        .start()
-        .await;
+    let relay = stack.relay().set("database.url", stack.db.url_via(proxy.address())).start().await;
     (relay, proxy)
 }
 
 async fn wait_for_lag(relay: &Relay, description: &str, condition: impl Fn(f64) -> bool) {
-    eventually(description, async || {
-        condition(relay.metric("replication_lag_seconds", &[]).await)
-    })
-    .await;
+    eventually(description, async || condition(relay.metric("replication_lag_seconds", &[]).await)).await;
 }
 
 #[tokio::test]
@@ -140,24 +114,14 @@ async fn the_status_page_counts_deliveries_and_failures_and_shows_nothing_of_a_r
     stack.fcm.always_reply_to("token-4", Reply::unregistered());
     let relay = stack.relay().start().await;
 
-    stack
-        .db
-        .commit(Push::to_all(&members).values("private words"))
-        .await;
+    stack.db.commit(Push::to_all(&members).values("private words")).await;
 
     wait_for_page(&relay, "<dt>Sent</dt><dd>3</dd>").await;
     wait_for_page(&relay, "<dt>Failed</dt><dd>1</dd>").await;
-    wait_for_page(
-        &relay,
-        "<code>UNREGISTERED</code></td><td>fcm</td><td>1</td>",
-    )
-    .await;
+    wait_for_page(&relay, "<code>UNREGISTERED</code></td><td>fcm</td><td>1</td>").await;
     wait_for_page(&relay, r#"<g class="main"><path d="M"#).await;
     let page = wait_for_page(&relay, "<h1>Delivering</h1>").await;
-    assert!(
-        !page.contains("private words") && !page.contains("token-"),
-        "{page}"
-    );
+    assert!(!page.contains("private words") && !page.contains("token-"), "{page}");
 }
 
 #[tokio::test]
@@ -165,19 +129,10 @@ async fn the_status_page_loads_nothing_and_allows_no_script() {
     let stack = stack().await;
     let relay = stack.relay().start().await;
 
-    let response = client()
-        .get(format!("http://{}/", relay.address().await))
-        .send()
-        .await
-        .unwrap();
+    let response = client().get(format!("http://{}/", relay.address().await)).send().await.unwrap();
 
-    let policy = response.headers()["content-security-policy"]
-        .to_str()
-        .unwrap();
-    assert!(
-        policy.starts_with("default-src 'none'; style-src 'sha256-"),
-        "{policy}"
-    );
+    let policy = response.headers()["content-security-policy"].to_str().unwrap();
+    assert!(policy.starts_with("default-src 'none'; style-src 'sha256-"), "{policy}");
     let page = response.text().await.unwrap();
     for outside in ["<script", "<link", "src=", "url(", "@import", "://"] {
         assert!(!page.contains(outside), "the page has {outside}");
@@ -213,18 +168,11 @@ async fn health_succeeds_while_the_relay_runs_even_without_mysql() {
     relay.freeze();
     let output = check.output(&["health"]).await;
     assert_eq!(output.code, Some(1));
-    assert!(
-        output.stderr.contains(&format!("127.0.0.1:{port}/healthz")),
-        "{output:?}"
-    );
+    assert!(output.stderr.contains(&format!("127.0.0.1:{port}/healthz")), "{output:?}");
 }
 
 fn client() -> reqwest::Client {
-    reqwest::Client::builder()
-        .no_proxy()
-        .tls_certs_only([])
-        .build()
-        .unwrap()
+    reqwest::Client::builder().no_proxy().tls_certs_only([]).build().unwrap()
 }
 
 #[test]
@@ -245,14 +193,8 @@ struct Prometheus {
 impl Prometheus {
     async fn scraping(relays: &[Relay; 2]) -> Self {
         let (folder, port) = (scratch_dir(), ReservedPort::find());
-        let targets = format!(
-            r#""{}", "{}""#,
-            relays[0].address().await,
-            relays[1].address().await
-        );
-        let config = PROMETHEUS_CONFIG
-            .replace(r#""relay:9464""#, &targets)
-            .replace("15s", "1s");
+        let targets = format!(r#""{}", "{}""#, relays[0].address().await, relays[1].address().await);
+        let config = PROMETHEUS_CONFIG.replace(r#""relay:9464""#, &targets).replace("15s", "1s");
         assert!(config.contains(&targets));
         fs::write(folder.path().join("prometheus.yml"), config).unwrap();
         fs::write(folder.path().join("alerts.yml"), ALERTS).unwrap();
@@ -261,11 +203,7 @@ impl Prometheus {
         command.args(["--config.file=prometheus.yml", "--storage.tsdb.path=data"]);
         command.arg(format!("--web.listen-address={}", port.address()));
         let process = Process::spawn(&mut command).expect("prometheus on PATH");
-        let prometheus = Self {
-            _process: process,
-            _folder: folder,
-            port,
-        };
+        let prometheus = Self { _process: process, _folder: folder, port };
         eventually("Prometheus is ready", async || {
             let response = client().get(prometheus.url("-/ready")).send().await;
             response.is_ok_and(|response| response.status().is_success())
@@ -279,36 +217,24 @@ impl Prometheus {
     }
 
     async fn data(request: reqwest::RequestBuilder) -> Value {
-        let mut reply: Value =
-            serde_json::from_str(&request.send().await.unwrap().text().await.unwrap()).unwrap();
+        let mut reply: Value = serde_json::from_str(&request.send().await.unwrap().text().await.unwrap()).unwrap();
         assert_eq!(reply["status"], "success", "{reply}");
         reply["data"].take()
     }
 
     async fn rules(&self) -> Vec<Value> {
         let data = Self::data(client().get(self.url("api/v1/rules"))).await;
-        items(&data["groups"])
-            .flat_map(|group| items(&group["rules"]))
-            .cloned()
-            .collect()
+        items(&data["groups"]).flat_map(|group| items(&group["rules"])).cloned().collect()
     }
 
     /// Whether the query gives a series whose value is a number.
     async fn has(&self, query: &str) -> bool {
-        let data = Self::data(
-            client()
-                .post(self.url("api/v1/query"))
-                .form(&[("query", query)]),
-        )
-        .await;
+        let data = Self::data(client().post(self.url("api/v1/query")).form(&[("query", query)])).await;
         items(&data["result"]).any(|series| series["value"][1] != "NaN")
     }
 
     async fn wait_for(&self, query: &str) {
-        eventually(&format!("Prometheus has {query}"), async || {
-            self.has(query).await
-        })
-        .await;
+        eventually(&format!("Prometheus has {query}"), async || self.has(query).await).await;
     }
 }
 
@@ -318,32 +244,20 @@ fn items(list: &Value) -> impl Iterator<Item = &Value> {
 
 /// The relay's series that a query selects, with `label=~"a|b"` spelled out as two selectors.
 fn selectors(query: &str) -> Vec<String> {
-    let words = query
-        .split([' ', '\n', '(', ')', '['])
-        .filter(|word| word.contains("outbox_relay"));
-    let spell_out = |word: &str| match word
-        .strip_suffix("\"}")
-        .and_then(|word| word.split_once("=~\""))
-    {
-        Some((start, values)) => values
-            .split('|')
-            .map(|value| format!("{start}={value:?}}}"))
-            .collect(),
+    let words = query.split([' ', '\n', '(', ')', '[']).filter(|word| word.contains("outbox_relay"));
+    let spell_out = |word: &str| match word.strip_suffix("\"}").and_then(|word| word.split_once("=~\"")) {
+        Some((start, values)) => values.split('|').map(|value| format!("{start}={value:?}}}")).collect(),
         None => vec![word.to_owned()],
     };
     words.flat_map(spell_out).collect()
 }
 
 fn dashboard_queries() -> Vec<String> {
-    let dashboard = DASHBOARD
-        .replace("$job", "outbox-relay")
-        .replace("$__rate_interval", "5m")
-        .replace("$__range", "1h");
+    let dashboard =
+        DASHBOARD.replace("$job", "outbox-relay").replace("$__rate_interval", "5m").replace("$__range", "1h");
     let dashboard: Value = serde_json::from_str(&dashboard).unwrap();
     let targets = items(&dashboard["panels"]).flat_map(|panel| items(&panel["targets"]));
-    targets
-        .map(|target| target["expr"].as_str().unwrap().to_owned())
-        .collect()
+    targets.map(|target| target["expr"].as_str().unwrap().to_owned()).collect()
 }
 
 #[tokio::test]
@@ -358,10 +272,7 @@ async fn every_query_of_the_rules_and_the_dashboard_works_on_a_real_prometheus()
 
     stack.fcm.always_reply_to("token-1", Reply::unregistered());
     let mut wait = Wait::default();
-    while !prometheus
-        .has(r#"sum(increase(outbox_relay_dispatch_total{outcome="sent"}[5m])) > 5000"#)
-        .await
-    {
+    while !prometheus.has(r#"sum(increase(outbox_relay_dispatch_total{outcome="sent"}[5m])) > 5000"#).await {
         stack.fcm.reply_to("token-2", [Reply::unavailable()]);
         stack.db.commit(Push::to_all(&members)).await;
         wait.pause("Prometheus has seen the load").await;
@@ -381,22 +292,12 @@ async fn every_query_of_the_rules_and_the_dashboard_works_on_a_real_prometheus()
             prometheus.wait_for(&selector).await;
         }
     }
-    assert!(
-        !prometheus.has("ALERTS").await,
-        "an alert is active on a healthy outbox"
-    );
+    assert!(!prometheus.has("ALERTS").await, "an alert is active on a healthy outbox");
 
-    let wait_for_alert = async |name| {
-        prometheus
-            .wait_for(&format!("ALERTS{{alertname={name:?}}}"))
-            .await
-    };
+    let wait_for_alert = async |name| prometheus.wait_for(&format!("ALERTS{{alertname={name:?}}}")).await;
     stack.db.commit(Push::to(members[2]).aged(HOUR / 5)).await;
     wait_for_alert("OutboxRelayRowsExpiring").await;
-    stack
-        .db
-        .commit(Push::to(members[2]).kind("A_NEW_KIND"))
-        .await;
+    stack.db.commit(Push::to(members[2]).kind("A_NEW_KIND")).await;
     wait_for_alert("OutboxRelayConfigurationIncomplete").await;
     stack.db.commit(Push::to(members[2]).aged(9 * HOUR)).await;
     wait_for_alert("OutboxRelayTimeZoneWrong").await;

@@ -32,45 +32,17 @@ async fn table_with(alterations: &str) -> (Outbox, RelayCommand) {
 /// Fails each body's first request.
 fn fail_once(outbox: &Outbox) {
     let mut seen = std::collections::HashSet::new();
-    outbox.hook.script(move |request| {
-        Reply::status(if seen.insert(request.body.clone()) {
-            500
-        } else {
-            200
-        })
-    });
+    outbox.hook.script(move |request| Reply::status(if seen.insert(request.body.clone()) { 500 } else { 200 }));
 }
 
 #[tokio::test]
 async fn the_documented_table_works_with_its_own_names_and_status_words() {
     let outbox = Outbox::without_table(&Mysql::shared().await).await;
-    outbox
-        .db
-        .execute(&documented("other-tables.md", "sql", "CREATE TABLE"))
-        .await;
-    let config = outbox.write_file(
-        "relay.toml",
-        &documented("other-tables.md", "toml", "[outbox]"),
-    );
-    let command = outbox
-        .relay_without_polls()
-        .config(config)
-        .set("retry.backoff", r#"["10ms"]"#);
-    assert!(
-        command
-            .output(&["migrate"])
-            .await
-            .expect_success()
-            .stdout
-            .contains("left as it is")
-    );
-    outbox.hook.script(|request| {
-        Reply::status(if request.json()["ok"] == true {
-            200
-        } else {
-            500
-        })
-    });
+    outbox.db.execute(&documented("other-tables.md", "sql", "CREATE TABLE")).await;
+    let config = outbox.write_file("relay.toml", &documented("other-tables.md", "toml", "[outbox]"));
+    let command = outbox.relay_without_polls().config(config).set("retry.backoff", r#"["10ms"]"#);
+    assert!(command.output(&["migrate"]).await.expect_success().stdout.contains("left as it is"));
+    outbox.hook.script(|request| Reply::status(if request.json()["ok"] == true { 200 } else { 500 }));
     let _relay = command.start().await;
 
     let insert = r#"INSERT INTO events (body, state, created, run_at) VALUES
@@ -80,16 +52,8 @@ async fn the_documented_table_works_with_its_own_names_and_status_words() {
         ('{"ok": true}', 'draft', UTC_TIMESTAMP(), UTC_TIMESTAMP())"#;
     outbox.db.execute(insert).await;
 
-    let states = async || {
-        outbox
-            .db
-            .query::<String>("SELECT state FROM events ORDER BY event_id")
-            .await
-    };
-    eventually("every row has ended", async || {
-        states().await == ["done", "dead", "dead", "draft"]
-    })
-    .await;
+    let states = async || outbox.db.query::<String>("SELECT state FROM events ORDER BY event_id").await;
+    eventually("every row has ended", async || states().await == ["done", "dead", "dead", "draft"]).await;
     assert_eq!(outbox.bodies().len(), 3);
 }
 
@@ -105,11 +69,7 @@ async fn every_kind_of_id_comes_through_the_binlog_and_is_the_webhook_id() {
         ("MEDIUMINT UNSIGNED", "16777215", "16777215"),
         ("INT UNSIGNED", "4294967295", "4294967295"),
         ("INT(6) UNSIGNED ZEROFILL", "7", "7"),
-        (
-            "BIGINT UNSIGNED",
-            "18446744073709551615",
-            "18446744073709551615",
-        ),
+        ("BIGINT UNSIGNED", "18446744073709551615", "18446744073709551615"),
         ("CHAR(36)", &quoted_uuid, UUID),
         ("CHAR(36) CHARACTER SET ascii", &quoted_uuid, UUID),
         ("VARCHAR(100)", r"'a.''\\한'", "a%2E%27%5C%ED%95%9C"),
@@ -128,24 +88,15 @@ async fn every_kind_of_id_comes_through_the_binlog_and_is_the_webhook_id() {
         // The polls that follow a start could win the row. There is no sign of their end.
         tokio::time::sleep(Duration::from_secs(3)).await;
 
-        outbox
-            .insert(&format!("id = {literal}, payload = 'a'"))
-            .await;
+        outbox.insert(&format!("id = {literal}, payload = 'a'")).await;
 
         let sent = async || outbox.count("status = 'SENT' AND retry_count = 1").await == 1;
         eventually(definition, sent).await;
-        assert!(
-            relay.wait_for_log("attempt=1").await.contains(trigger),
-            "{definition}"
-        );
+        assert!(relay.wait_for_log("attempt=1").await.contains(trigger), "{definition}");
         assert_eq!(outbox.hook.requests()[1].header("webhook-id"), Some(shown));
     };
     let read = cases.map(|case| run(case, "trigger=binlog"));
-    join_all(
-        read.into_iter()
-            .chain(polled.into_iter().map(|case| run(case, "trigger=poller"))),
-    )
-    .await;
+    join_all(read.into_iter().chain(polled.into_iter().map(|case| run(case, "trigger=poller")))).await;
 }
 
 #[tokio::test]
@@ -164,15 +115,11 @@ async fn loose_columns_go_through_a_retry() {
         let (outbox, command) = table_with(alterations).await;
         fail_once(&outbox);
         let insert = async |id: u32| {
-            let sql =
-                format!("SET sql_mode = ''; INSERT INTO outbox (id, payload) VALUES ({id}, {id})");
+            let sql = format!("SET sql_mode = ''; INSERT INTO outbox (id, payload) VALUES ({id}, {id})");
             outbox.db.conn().await.query_drop(sql).await.unwrap();
         };
         insert(1).await;
-        let _relay = command
-            .set("database.time_zone", "America/New_York")
-            .start()
-            .await;
+        let _relay = command.set("database.time_zone", "America/New_York").start().await;
         insert(2).await;
 
         let done = "status = 'SENT' AND retry_count = 1 AND last_error IS NULL";
@@ -186,24 +133,14 @@ async fn loose_columns_go_through_a_retry() {
 async fn a_status_can_be_a_number() {
     let (outbox, mut command) = table_with("MODIFY status TINYINT NOT NULL DEFAULT 0").await;
     for (status, number) in [("pending", 0), ("sent", 1), ("failed", -1), ("expired", -1)] {
-        command = command.set(
-            &format!("outbox.statuses.{status}"),
-            format!("\"{number}\""),
-        );
+        command = command.set(&format!("outbox.statuses.{status}"), format!("\"{number}\""));
     }
-    outbox
-        .hook
-        .script(|request| Reply::status(if request.body == "good" { 200 } else { 422 }));
+    outbox.hook.script(|request| Reply::status(if request.body == "good" { 200 } else { 422 }));
     let _relay = command.start().await;
 
-    outbox
-        .db
-        .execute("INSERT INTO outbox (id, payload) VALUES (1, 'good'), (2, 'bad')")
-        .await;
+    outbox.db.execute("INSERT INTO outbox (id, payload) VALUES (1, 'good'), (2, 'bad')").await;
 
-    outbox
-        .wait_for_count("(id, status) IN ((1, 1), (2, -1))", 2)
-        .await;
+    outbox.wait_for_count("(id, status) IN ((1, 1), (2, -1))", 2).await;
 }
 
 #[tokio::test]
@@ -213,12 +150,9 @@ async fn an_applications_table_can_order_schedule_expire_and_route() {
          ADD KEY (status, account), ADD KEY (status, target, next_retry_at)",
     )
     .await;
-    for (key, column) in [
-        ("ordering_key", "account"),
-        ("deliver_at", "send_at"),
-        ("expires_at", "until"),
-        ("destination", "target"),
-    ] {
+    for (key, column) in
+        [("ordering_key", "account"), ("deliver_at", "send_at"), ("expires_at", "until"), ("destination", "target")]
+    {
         command = command.set(&format!("outbox.columns.{key}"), column);
     }
     outbox.hook.reply_next([Reply::status(500)]);
@@ -242,106 +176,32 @@ async fn a_table_that_cannot_work_is_refused_with_the_reason() {
     let cases = [
         ("RENAME TO other", None, "check outbox.table"),
         ("ENGINE = MyISAM", None, "ENGINE = InnoDB"),
-        (
-            "DROP last_error",
-            None,
-            "set outbox.columns.last_error to one of",
-        ),
+        ("DROP last_error", None, "set outbox.columns.last_error to one of"),
         ("DROP PRIMARY KEY", None, "whole primary key"),
-        (
-            "DROP PRIMARY KEY, ADD PRIMARY KEY (id, created_at)",
-            None,
-            "whole primary key",
-        ),
-        (
-            "MODIFY id DECIMAL(20) NOT NULL",
-            None,
-            "must be an integer, CHAR",
-        ),
-        (
-            "MODIFY status ENUM('PENDING', 'SENT', 'FAILED')",
-            None,
-            "set outbox.statuses.expired",
-        ),
-        (
-            "MODIFY status CHAR(4)",
-            None,
-            "cannot hold the status \"PENDING\"",
-        ),
+        ("DROP PRIMARY KEY, ADD PRIMARY KEY (id, created_at)", None, "whole primary key"),
+        ("MODIFY id DECIMAL(20) NOT NULL", None, "must be an integer, CHAR"),
+        ("MODIFY status ENUM('PENDING', 'SENT', 'FAILED')", None, "set outbox.statuses.expired"),
+        ("MODIFY status CHAR(4)", None, "cannot hold the status \"PENDING\""),
         ("MODIFY status TINYINT", None, "cannot hold the status"),
         ("MODIFY retry_count VARCHAR(5)", None, "must be an integer"),
-        (
-            "DROP retry_count, ADD retry_count INT AS (id + 1) STORED",
-            None,
-            "generated",
-        ),
-        (
-            "MODIFY last_error VARCHAR(200) NOT NULL",
-            None,
-            "must allow NULL",
-        ),
-        (
-            "MODIFY last_error VARCHAR(20)",
-            None,
-            "at least 50 characters",
-        ),
-        (
-            "MODIFY next_retry_at BIGINT",
-            None,
-            "DATETIME or a TIMESTAMP",
-        ),
-        (
-            "MODIFY created_at TIMESTAMP NULL ON UPDATE CURRENT_TIMESTAMP",
-            None,
-            "ON UPDATE",
-        ),
-        (
-            "DROP KEY due",
-            None,
-            "ADD INDEX (`status`, `next_retry_at`)",
-        ),
+        ("DROP retry_count, ADD retry_count INT AS (id + 1) STORED", None, "generated"),
+        ("MODIFY last_error VARCHAR(200) NOT NULL", None, "must allow NULL"),
+        ("MODIFY last_error VARCHAR(20)", None, "at least 50 characters"),
+        ("MODIFY next_retry_at BIGINT", None, "DATETIME or a TIMESTAMP"),
+        ("MODIFY created_at TIMESTAMP NULL ON UPDATE CURRENT_TIMESTAMP", None, "ON UPDATE"),
+        ("DROP KEY due", None, "ADD INDEX (`status`, `next_retry_at`)"),
         ("DROP payload", None, "message.load does not run"),
-        (
-            "ADD k CHAR(9)",
-            Some(("outbox.columns.ordering_key", "k")),
-            "ADD INDEX (`status`, `k`)",
-        ),
-        (
-            "ADD d CHAR(9)",
-            Some(("outbox.columns.destination", "d")),
-            "ADD INDEX (`status`, `d`, `next_retry_at`)",
-        ),
-        (
-            "ADD d INT",
-            Some(("outbox.columns.destination", "d")),
-            "must be CHAR or VARCHAR",
-        ),
-        (
-            "FORCE",
-            Some(("outbox.columns.updated_at", "created_at")),
-            "a column of its own",
-        ),
-        (
-            "FORCE",
-            Some(("outbox.statuses.sent", "PENDING")),
-            "may share a word",
-        ),
-        (
-            "FORCE",
-            Some(("message.load", "SELECT id, payload FROM outbox")),
-            "has no `:ids`",
-        ),
-        (
-            "FORCE",
-            Some(("webhooks.second.url", "http://127.0.0.1/")),
-            "no column chooses",
-        ),
+        ("ADD k CHAR(9)", Some(("outbox.columns.ordering_key", "k")), "ADD INDEX (`status`, `k`)"),
+        ("ADD d CHAR(9)", Some(("outbox.columns.destination", "d")), "ADD INDEX (`status`, `d`, `next_retry_at`)"),
+        ("ADD d INT", Some(("outbox.columns.destination", "d")), "must be CHAR or VARCHAR"),
+        ("FORCE", Some(("outbox.columns.updated_at", "created_at")), "a column of its own"),
+        ("FORCE", Some(("outbox.statuses.sent", "PENDING")), "may share a word"),
+        ("FORCE", Some(("message.load", "SELECT id, payload FROM outbox")), "has no `:ids`"),
+        ("FORCE", Some(("webhooks.second.url", "http://127.0.0.1/")), "no column chooses"),
     ];
     for (alterations, setting, reason) in cases {
         let (_outbox, command) = table_with(alterations).await;
-        let command = setting
-            .into_iter()
-            .fold(command, |command, (key, value)| command.set(key, value));
+        let command = setting.into_iter().fold(command, |command, (key, value)| command.set(key, value));
         let error = refusal(&command).await;
         assert!(error.contains(reason), "{alterations}: {error}");
     }

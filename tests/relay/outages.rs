@@ -36,9 +36,7 @@ async fn outage_of(reply: Reply, cause: &str) {
 
     wait_for_pause(&relay).await;
     stack.fcm.wait_for_requests(MEMBERS + 1).await;
-    let handed_back = stack
-        .db
-        .wait_for_row(ids[0], "it is handed back", |row| row.last_error.is_some());
+    let handed_back = stack.db.wait_for_row(ids[0], "it is handed back", |row| row.last_error.is_some());
     let row = handed_back.await;
     assert!(row.error().starts_with(cause), "{row:?}");
     assert!(relay.is_ready().await);
@@ -56,10 +54,7 @@ async fn an_outage_of_any_kind_spends_no_retry_and_clears_no_token() {
         outage_of(Reply::drop_connection(), "TRANSPORT"),
         outage_of(Reply::permission_denied(), "CREDENTIALS"),
         outage_of(Reply::html(404), "WRONG_URL"),
-        outage_of(
-            Reply::project_quota_exceeded().retry_after(1),
-            "RATE_LIMITED"
-        ),
+        outage_of(Reply::project_quota_exceeded().retry_after(1), "RATE_LIMITED"),
     );
 }
 
@@ -77,10 +72,7 @@ async fn a_destination_that_hangs_or_refuses_connections_spends_no_retry() {
     wait_for_pause(&relay).await;
     let connections = proxy.connections();
     proxy.refuse();
-    eventually("a probe is refused", async || {
-        proxy.connections() > connections
-    })
-    .await;
+    eventually("a probe is refused", async || proxy.connections() > connections).await;
     stack.fcm.always(Reply::ok());
     proxy.resume();
 
@@ -111,12 +103,7 @@ async fn a_pause_sends_only_probes_and_delivery_resumes_without_a_stampede() {
     let mut ids = vec![stack.db.push(members[0]).await];
     wait_for_pause(&relay).await;
 
-    ids.extend(
-        stack
-            .db
-            .bulk_insert(600, |n| Push::to(members[n % MEMBERS]))
-            .await,
-    );
+    ids.extend(stack.db.bulk_insert(600, |n| Push::to(members[n % MEMBERS])).await);
     let before = stack.fcm.request_count();
     stack.fcm.wait_for_requests(before + 2).await;
     let probes = &stack.fcm.arrivals()[before..];
@@ -140,9 +127,7 @@ async fn a_pause_sends_only_probes_and_delivery_resumes_without_a_stampede() {
 async fn in_a_pause_rows_still_expire_and_none_is_sent_late() {
     let stack = stack().await;
     let ids = one_push_each(&stack).await;
-    stack
-        .fcm
-        .always(Reply::project_quota_exceeded().retry_after(600));
+    stack.fcm.always(Reply::project_quota_exceeded().retry_after(600));
     let relay = without_polling(&stack).set("retry.ttl", "5s").start().await;
 
     wait_for_pause(&relay).await;
@@ -161,11 +146,7 @@ async fn a_key_for_the_wrong_project_clears_no_token_and_the_right_one_sends_the
         Some(_) => Reply::ok(),
         None => Reply::sender_id_mismatch(),
     });
-    let wrong = stack
-        .relay()
-        .set("fcm.check_interval", "200ms")
-        .start()
-        .await;
+    let wrong = stack.relay().set("fcm.check_interval", "200ms").start().await;
     wait_for_pause(&wrong).await;
     stack.fcm.wait_for_requests(MEMBERS + 2).await;
     wrong.terminate().await;
@@ -184,18 +165,14 @@ async fn a_message_to_a_topic_does_not_vouch_for_a_key() {
                 fcm_token AS token, IF(fcm_token IS NULL, 'news', NULL) AS topic \
                 FROM notification_push_outbox JOIN member ON member_id = receiver_id \
                 WHERE notification_push_outbox_id IN (:ids)";
-    stack
-        .fcm
-        .always_reply_to("token", Reply::sender_id_mismatch());
+    stack.fcm.always_reply_to("token", Reply::sender_id_mismatch());
     let _relay = stack.relay().set("message.load", load).start().await;
     let to_topic = db.push(db.add_member(None).await).await;
     db.wait_for_status(to_topic, Status::Sent).await;
 
     let member = db.add_member("token").await;
     let id = db.push(member).await;
-    let row = db
-        .wait_for_row(id, "it has failed", |row| row.last_error.is_some())
-        .await;
+    let row = db.wait_for_row(id, "it has failed", |row| row.last_error.is_some()).await;
 
     assert_eq!(db.token_of(member).await.as_deref(), Some("token"));
     assert_eq!(row.status, Status::Pending);
@@ -228,8 +205,7 @@ async fn a_few_failing_hanging_or_malformed_rows_pause_nothing_and_hold_up_no_ot
     ] {
         stack.fcm.always_reply_to(token, reply);
     }
-    db.execute("ALTER TABLE notifications MODIFY format_values MEDIUMTEXT")
-        .await;
+    db.execute("ALTER TABLE notifications MODIFY format_values MEDIUMTEXT").await;
     let relay = without_polling(&stack)
         .set("dispatch.timeout", "5m")
         .set("dispatch.lease", "6m")
@@ -241,9 +217,7 @@ async fn a_few_failing_hanging_or_malformed_rows_pause_nothing_and_hold_up_no_ot
     let batch = [
         Push::to(healthy[0]).values(&*"x".repeat(2_000_000)),
         Push::to(healthy[0]).values(&*"x".repeat(5000)),
-        Push::to(healthy[0])
-            .kind("ADMIN_RENTAL_APPLY")
-            .values("too few"),
+        Push::to(healthy[0]).kind("ADMIN_RENTAL_APPLY").values("too few"),
         Push::to_all(troubled),
         Push::to_all(healthy),
     ];
@@ -256,10 +230,7 @@ async fn a_few_failing_hanging_or_malformed_rows_pause_nothing_and_hold_up_no_ot
     for id in &ids[7..] {
         sent_before_due(db, *id).await;
     }
-    eventually("the hanging sends are still open", async || {
-        stack.fcm.in_flight() == 22
-    })
-    .await;
+    eventually("the hanging sends are still open", async || stack.fcm.in_flight() == 22).await;
     assert!(!relay.logs().contains("delivery is paused"));
 }
 
@@ -267,22 +238,13 @@ async fn a_few_failing_hanging_or_malformed_rows_pause_nothing_and_hold_up_no_ot
 async fn a_destination_that_fails_a_third_of_its_requests_keeps_flowing() {
     let stack = stack().await;
     let members = stack.db.add_members(MEMBERS).await;
-    let ids = stack
-        .db
-        .bulk_insert(600, |n| Push::to(members[n % MEMBERS]))
-        .await;
+    let ids = stack.db.bulk_insert(600, |n| Push::to(members[n % MEMBERS])).await;
     let mut failed = std::collections::HashSet::new();
-    stack.fcm.script(
-        move |request| match request.id % 2 == 0 && failed.insert(request.id) {
-            true => Reply::unavailable(),
-            false => Reply::ok(),
-        },
-    );
-    let relay = stack
-        .relay()
-        .set("retry.backoff", r#"["200ms"]"#)
-        .start()
-        .await;
+    stack.fcm.script(move |request| match request.id % 2 == 0 && failed.insert(request.id) {
+        true => Reply::unavailable(),
+        false => Reply::ok(),
+    });
+    let relay = stack.relay().set("retry.backoff", r#"["200ms"]"#).start().await;
 
     assert_all_sent(&stack, &ids).await;
     assert!(!relay.logs().contains("delivery is paused"));
@@ -305,10 +267,7 @@ async fn an_access_token_that_expires_under_load_is_refreshed_once() {
 
 #[tokio::test]
 async fn a_burst_of_a_thousand_over_http2_survives_a_goaway_midway() {
-    let stack = Stack {
-        fcm: FakeFcm::builder().tls().start(),
-        ..stack().await
-    };
+    let stack = Stack { fcm: FakeFcm::builder().tls().start(), ..stack().await };
     let members = stack.db.add_members(1000).await;
     let replies = Gate::closed();
     stack.fcm.always(Reply::ok().held_by(&replies));
@@ -331,16 +290,10 @@ async fn the_rate_limit_holds_for_new_rows_and_due_rows_together() {
     const LIMIT: usize = 200;
     let stack = stack().await;
     let member = stack.db.add_member("token").await;
-    let _relay = stack
-        .relay()
-        .set("dispatch.rate_limit", LIMIT)
-        .start()
-        .await;
+    let _relay = stack.relay().set("dispatch.rate_limit", LIMIT).start().await;
     let unlogged = "SET sql_log_bin = 0";
     let mut conn = stack.db.conn().await;
-    mysql_async::prelude::Queryable::query_drop(&mut conn, unlogged)
-        .await
-        .unwrap();
+    mysql_async::prelude::Queryable::query_drop(&mut conn, unlogged).await.unwrap();
 
     let began = Instant::now();
     let due = vec![due_push(member); 2 * LIMIT];
@@ -351,9 +304,6 @@ async fn the_rate_limit_holds_for_new_rows_and_due_rows_together() {
     // Counted from a fixed start, so that a send which is received late cannot fail the test.
     for (earlier, arrival) in stack.fcm.arrivals().iter().enumerate() {
         let allowed = LIMIT as f64 * ((arrival.at - began).as_secs_f64() + 0.05);
-        assert!(
-            earlier as f64 <= allowed,
-            "{earlier} sends where {allowed} may be"
-        );
+        assert!(earlier as f64 <= allowed, "{earlier} sends where {allowed} may be");
     }
 }

@@ -5,9 +5,7 @@ use std::path::{Path, PathBuf};
 
 use mysql_async::prelude::Queryable;
 use tempfile::TempDir;
-use testkit::{
-    Database, FakeFcm, FakeWebhook, HttpRequest, Mysql, RelayCommand, Wait, eventually, scratch_dir,
-};
+use testkit::{Database, FakeFcm, FakeWebhook, HttpRequest, Mysql, RelayCommand, Wait, eventually, scratch_dir};
 
 use crate::support::relay;
 
@@ -31,9 +29,7 @@ pub fn documented(page: &str, language: &str, text: &str) -> String {
 
 /// Adds a webhook destination that posts to `url`.
 pub fn with_webhook(command: RelayCommand, name: &str, url: &str) -> RelayCommand {
-    command
-        .set(&format!("webhooks.{name}.url"), url)
-        .set(&format!("webhooks.{name}.secrets"), format!("[{SECRET:?}]"))
+    command.set(&format!("webhooks.{name}.url"), url).set(&format!("webhooks.{name}.secrets"), format!("[{SECRET:?}]"))
 }
 
 /// What a start that must fail printed.
@@ -43,10 +39,7 @@ pub async fn refusal(command: &RelayCommand) -> String {
         assert!(!relay.logs().contains(" ready "), "the relay started");
         relay.exit_status()
     };
-    assert_eq!(
-        Wait::default().until("the relay exits", exit).await.code(),
-        Some(1)
-    );
+    assert_eq!(Wait::default().until("the relay exits", exit).await.code(), Some(1));
     relay.logs()
 }
 
@@ -79,11 +72,7 @@ impl Outbox {
     }
 
     pub async fn without_table(server: &Mysql) -> Self {
-        Self {
-            db: Database::on(server).await,
-            hook: FakeWebhook::start(),
-            folder: scratch_dir(),
-        }
+        Self { db: Database::on(server).await, hook: FakeWebhook::start(), folder: scratch_dir() }
     }
 
     /// `config/webhook.toml` with only the three keys that it needs.
@@ -117,9 +106,7 @@ impl Outbox {
         let digits = (0..10).map(|digit| format!("SELECT {digit} AS d"));
         let digits = digits.collect::<Vec<_>>().join(" UNION ALL ");
         let places = 0..count.ilog10() + 1;
-        let n = places
-            .clone()
-            .map(|i| format!("{} * t{i}.d", 10_u32.pow(i)));
+        let n = places.clone().map(|i| format!("{} * t{i}.d", 10_u32.pow(i)));
         let tables = places.map(|i| format!("({digits}) t{i}"));
         let sql = format!(
             "INSERT INTO outbox ({columns}) SELECT {values} \
@@ -131,25 +118,17 @@ impl Outbox {
     }
 
     pub async fn state(&self, id: u64) -> State {
-        let sql = format!(
-            "SELECT status, retry_count, IFNULL(last_error, '') FROM outbox WHERE id = {id}"
-        );
+        let sql = format!("SELECT status, retry_count, IFNULL(last_error, '') FROM outbox WHERE id = {id}");
         let (status, retry_count, last_error) = self.db.value(&sql).await;
-        State {
-            status,
-            retry_count,
-            last_error,
-        }
+        State { status, retry_count, last_error }
     }
 
     pub async fn wait_for_status(&self, id: u64, status: &str) -> State {
-        self.wait_for_state(id, status, |state| state.status == status)
-            .await
+        self.wait_for_state(id, status, |state| state.status == status).await
     }
 
     pub async fn wait_for_error(&self, id: u64, text: &str) -> State {
-        self.wait_for_state(id, text, |state| state.last_error.contains(text))
-            .await
+        self.wait_for_state(id, text, |state| state.last_error.contains(text)).await
     }
 
     async fn wait_for_state(&self, id: u64, wanted: &str, is: impl Fn(&State) -> bool) -> State {
@@ -159,8 +138,7 @@ impl Outbox {
             if is(&state) {
                 return state;
             }
-            wait.pause(format!("row {id} shows {wanted}; it is {state:?}"))
-                .await;
+            wait.pause(format!("row {id} shows {wanted}; it is {state:?}")).await;
         }
     }
 
@@ -176,8 +154,7 @@ impl Outbox {
             if count == wanted {
                 return;
             }
-            wait.pause(format!("{wanted} rows have {condition}; {count} do"))
-                .await;
+            wait.pause(format!("{wanted} rows have {condition}; {count} do")).await;
         }
     }
 
@@ -195,12 +172,8 @@ pub struct StatementLog {
 
 impl StatementLog {
     pub async fn start() -> Self {
-        let flags = Mysql::dedicated()
-            .flag("--long-query-time=0")
-            .flag("--log-output=TABLE");
-        Self {
-            server: flags.start().await,
-        }
+        let flags = Mysql::dedicated().flag("--long-query-time=0").flag("--log-output=TABLE");
+        Self { server: flags.start().await }
     }
 
     /// Connections that are open already may go unrecorded.
@@ -212,19 +185,11 @@ impl StatementLog {
     /// The count behind the backlog gauges is no part of a poll, and is left out.
     pub async fn most_rows_examined(&self, db: &Database) -> u64 {
         let name = db.name();
-        let statements = format!(
-            "FROM mysql.slow_log WHERE user_host LIKE '{name}%' AND sql_text NOT LIKE '%SUM(%'"
-        );
-        let polls =
-            format!("SELECT COUNT(*) {statements} AND sql_text LIKE '%FORCE INDEX (`due`)%'");
+        let statements = format!("FROM mysql.slow_log WHERE user_host LIKE '{name}%' AND sql_text NOT LIKE '%SUM(%'");
+        let polls = format!("SELECT COUNT(*) {statements} AND sql_text LIKE '%FORCE INDEX (`due`)%'");
         let before: u64 = db.value(&polls).await;
-        eventually("the relay has polled", async || {
-            db.value::<u64>(&polls).await > before + 50
-        })
-        .await;
-        let dearest = format!(
-            "SELECT rows_examined, sql_text {statements} ORDER BY rows_examined DESC LIMIT 1"
-        );
+        eventually("the relay has polled", async || db.value::<u64>(&polls).await > before + 50).await;
+        let dearest = format!("SELECT rows_examined, sql_text {statements} ORDER BY rows_examined DESC LIMIT 1");
         let (rows, sql): (u64, String) = db.value(&dearest).await;
         println!("{rows} rows: {sql:.600}");
         rows
@@ -236,13 +201,9 @@ pub async fn transfers() -> (Outbox, FakeFcm, RelayCommand) {
     let (outbox, fcm) = (Outbox::new().await, FakeFcm::start());
     let config = shipped("config/transfer.toml");
     let text = fs::read_to_string(&config).unwrap();
-    let create = text
-        .lines()
-        .find(|line| line.contains("CREATE TABLE"))
-        .unwrap();
+    let create = text.lines().find(|line| line.contains("CREATE TABLE")).unwrap();
     outbox.db.execute(create.trim_start_matches('#')).await;
-    let tokens =
-        "INSERT INTO push_tokens VALUES ('1', 'token-1'), ('2', 'token-2'), ('3', 'token-3')";
+    let tokens = "INSERT INTO push_tokens VALUES ('1', 'token-1'), ('2', 'token-2'), ('3', 'token-3')";
     outbox.db.execute(tokens).await;
     let command = relay().config(config).database(&outbox.db).fcm(&fcm);
     (outbox, fcm, command)

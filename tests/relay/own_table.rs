@@ -36,10 +36,7 @@ async fn migrate_is_safe_to_run_twice_and_from_several_places() {
 
     let outputs = join_all((0..6).map(|_| command.output(&["migrate"]))).await;
 
-    let mut said: Vec<_> = outputs
-        .into_iter()
-        .map(|output| output.expect_success().stdout)
-        .collect();
+    let mut said: Vec<_> = outputs.into_iter().map(|output| output.expect_success().stdout).collect();
     said.sort();
     assert_eq!(said[0], "outbox: migrated to version 1\n");
     assert_eq!(said[1..], ["outbox: up to date\n"; 5]);
@@ -56,9 +53,7 @@ async fn migrate_is_safe_to_run_twice_and_from_several_places() {
 #[tokio::test]
 async fn migrate_names_the_table_as_configured() {
     let outbox = Outbox::without_table(&Mysql::shared().await).await;
-    let command = outbox
-        .relay_without_polls()
-        .set("outbox.table", "odd `name");
+    let command = outbox.relay_without_polls().set("outbox.table", "odd `name");
     assert!(refusal(&command).await.contains("outbox-relay migrate"));
 
     command.output(&["migrate"]).await.expect_success();
@@ -73,45 +68,27 @@ async fn migrate_names_the_table_as_configured() {
 #[tokio::test]
 async fn migrate_refuses_what_it_cannot_do_and_says_why() {
     let cases = [
-        (
-            "CREATE TABLE outbox (id INT PRIMARY KEY)",
-            "is not the relay's",
-        ),
+        ("CREATE TABLE outbox (id INT PRIMARY KEY)", "is not the relay's"),
         ("REVOKE CREATE ON * FROM {user}", "needs CREATE"),
     ];
     for (setup, reason) in cases {
         let outbox = Outbox::without_table(&Mysql::shared().await).await;
-        outbox
-            .db
-            .execute(&setup.replace("{user}", outbox.db.name()))
-            .await;
+        outbox.db.execute(&setup.replace("{user}", outbox.db.name())).await;
         let output = outbox.relay().output(&["migrate"]).await;
-        assert!(
-            output.code == Some(1) && output.stderr.contains(reason),
-            "{output:?}"
-        );
+        assert!(output.code == Some(1) && output.stderr.contains(reason), "{output:?}");
     }
 
     let outbox = Outbox::new().await;
-    outbox
-        .db
-        .execute("UPDATE outbox_relay_migrations SET version = 99")
-        .await;
+    outbox.db.execute("UPDATE outbox_relay_migrations SET version = 99").await;
     let output = outbox.relay().output(&["migrate"]).await;
-    assert!(
-        output.code == Some(1) && output.stderr.contains("newer release"),
-        "{output:?}"
-    );
+    assert!(output.code == Some(1) && output.stderr.contains("newer release"), "{output:?}");
 }
 
 #[tokio::test]
 async fn writers_may_be_in_any_time_zone() {
     let outbox = Outbox::new().await;
     let command = outbox.relay_without_polls().set("retry.ttl", "10m");
-    let _relay = command
-        .set("database.time_zone", "Asia/Seoul")
-        .start()
-        .await;
+    let _relay = command.set("database.time_zone", "Asia/Seoul").start().await;
     let zones = ["-12:00", "-03:30", "+00:00", "+05:45", "+13:00"];
 
     for zone in zones {
@@ -126,21 +103,9 @@ async fn writers_may_be_in_any_time_zone() {
         outbox.db.conn().await.query_drop(sql).await.unwrap();
     }
 
-    outbox
-        .wait_for_count(
-            "status = 'SENT' AND payload IN ('now', 'soon')",
-            2 * zones.len(),
-        )
-        .await;
-    outbox
-        .wait_for_count("status = 'EXPIRED' AND payload = 'stale'", zones.len())
-        .await;
-    assert_eq!(
-        outbox
-            .count("status = 'PENDING' AND last_error IS NULL")
-            .await,
-        zones.len()
-    );
+    outbox.wait_for_count("status = 'SENT' AND payload IN ('now', 'soon')", 2 * zones.len()).await;
+    outbox.wait_for_count("status = 'EXPIRED' AND payload = 'stale'", zones.len()).await;
+    assert_eq!(outbox.count("status = 'PENDING' AND last_error IS NULL").await, zones.len());
     assert_eq!(outbox.bodies().len(), 2 * zones.len());
 }
 
@@ -153,10 +118,7 @@ async fn a_second_insert_with_the_same_dedupe_key_does_nothing() {
     join_all((0..5).map(|_| outbox.db.execute(&insert))).await;
     outbox.wait_for_count("status = 'SENT'", 1).await;
     outbox.db.execute(&insert).await;
-    outbox
-        .db
-        .execute(&insert.replace("order-17-paid", "ORDER-17-PAID"))
-        .await;
+    outbox.db.execute(&insert.replace("order-17-paid", "ORDER-17-PAID")).await;
 
     outbox.wait_for_count("status = 'SENT'", 2).await;
     assert_eq!(outbox.count("TRUE").await, 2);
@@ -174,27 +136,17 @@ async fn a_scheduled_row_goes_at_its_time_without_a_poll_and_outlives_the_ttl_wh
                  created_at = NOW() - INTERVAL 7 MINUTE"
             )
         };
-        let command = outbox
-            .relay_without_polls()
-            .set("binlog.enabled", binlog)
-            .set("retry.ttl", "2m");
+        let command = outbox.relay_without_polls().set("binlog.enabled", binlog).set("retry.ttl", "2m");
         outbox.insert(&schedule(2.5)).await;
-        outbox
-            .insert("payload = 'tomorrow', deliver_at = NOW() + INTERVAL 1 DAY")
-            .await;
+        outbox.insert("payload = 'tomorrow', deliver_at = NOW() + INTERVAL 1 DAY").await;
         let _relay = command.start().await;
         if binlog {
-            outbox
-                .insert(&schedule(1.2).replace("7 MINUTE", "0 MINUTE"))
-                .await;
+            outbox.insert(&schedule(1.2).replace("7 MINUTE", "0 MINUTE")).await;
         }
 
-        outbox
-            .wait_for_count("status = 'SENT'", 1 + usize::from(binlog))
-            .await;
+        outbox.wait_for_count("status = 'SENT'", 1 + usize::from(binlog)).await;
         for request in outbox.hook.requests() {
-            let due: SystemTime =
-                UNIX_EPOCH + Duration::from_secs_f64(request.json().as_f64().unwrap());
+            let due: SystemTime = UNIX_EPOCH + Duration::from_secs_f64(request.json().as_f64().unwrap());
             assert!(request.arrived_at >= due, "sent early");
         }
     }
@@ -203,18 +155,13 @@ async fn a_scheduled_row_goes_at_its_time_without_a_poll_and_outlives_the_ttl_wh
 #[tokio::test]
 async fn a_scheduled_row_can_be_moved_as_documented() {
     let outbox = Outbox::new().await;
-    let id = outbox
-        .insert("id = 17, payload = 'a', deliver_at = NOW() + INTERVAL 1 DAY")
-        .await;
+    let id = outbox.insert("id = 17, payload = 'a', deliver_at = NOW() + INTERVAL 1 DAY").await;
     let relay = outbox.relay().start().await;
     relay.wait_for_metric("scheduled_rows", &[], 1.0).await;
     assert_eq!(relay.metric("pending_rows", &[]).await, 0.0);
 
     let update = documented("own-table.md", "sql", "UPDATE outbox");
-    outbox
-        .db
-        .execute(&update.replace("1 HOUR", "1 SECOND"))
-        .await;
+    outbox.db.execute(&update.replace("1 HOUR", "1 SECOND")).await;
 
     outbox.wait_for_status(id, "SENT").await;
 }
@@ -222,44 +169,18 @@ async fn a_scheduled_row_can_be_moved_as_documented() {
 #[tokio::test]
 async fn expires_at_replaces_the_ttl_in_both_directions() {
     let outbox = Outbox::new().await;
-    outbox.hook.script(|request| {
-        if request.body == "failing" {
-            Reply::status(500)
-        } else {
-            Reply::ok()
-        }
-    });
+    outbox.hook.script(|request| if request.body == "failing" { Reply::status(500) } else { Reply::ok() });
     let old = "created_at = NOW() - INTERVAL 2 DAY";
-    let kept = outbox
-        .insert(&format!(
-            "payload = 'kept', {old}, expires_at = NOW() + INTERVAL 1 HOUR"
-        ))
-        .await;
-    let past_ttl = outbox
-        .insert(&format!("payload = 'past the TTL', {old}"))
-        .await;
-    let past_expiry = outbox
-        .insert("payload = 'past its expiry', expires_at = NOW() - INTERVAL 1 SECOND")
-        .await;
-    let failing = outbox
-        .insert("payload = 'failing', expires_at = NOW() + INTERVAL 10 MINUTE")
-        .await;
+    let kept = outbox.insert(&format!("payload = 'kept', {old}, expires_at = NOW() + INTERVAL 1 HOUR")).await;
+    let past_ttl = outbox.insert(&format!("payload = 'past the TTL', {old}")).await;
+    let past_expiry = outbox.insert("payload = 'past its expiry', expires_at = NOW() - INTERVAL 1 SECOND").await;
+    let failing = outbox.insert("payload = 'failing', expires_at = NOW() + INTERVAL 10 MINUTE").await;
 
-    let _relay = outbox
-        .relay()
-        .set("retry.backoff", r#"["1h"]"#)
-        .start()
-        .await;
+    let _relay = outbox.relay().set("retry.backoff", r#"["1h"]"#).start().await;
 
     outbox.wait_for_status(kept, "SENT").await;
     for id in [past_ttl, past_expiry, failing] {
-        assert!(
-            outbox
-                .wait_for_status(id, "EXPIRED")
-                .await
-                .last_error
-                .starts_with("EXPIRED")
-        );
+        assert!(outbox.wait_for_status(id, "EXPIRED").await.last_error.starts_with("EXPIRED"));
     }
     let mut bodies = outbox.bodies();
     bodies.sort();
@@ -270,13 +191,7 @@ async fn expires_at_replaces_the_ttl_in_both_directions() {
 async fn scheduled_rows_cost_a_poll_nothing() {
     let log = StatementLog::start().await;
     let outbox = Outbox::on(&log.server).await;
-    outbox
-        .insert_many(
-            30_000,
-            "payload, deliver_at",
-            "n, NOW() + INTERVAL 3600 + n SECOND",
-        )
-        .await;
+    outbox.insert_many(30_000, "payload, deliver_at", "n, NOW() + INTERVAL 3600 + n SECOND").await;
     log.record().await;
 
     let _relay = outbox.relay().set("poller.interval", "50ms").start().await;
@@ -292,14 +207,9 @@ async fn the_stdout_config_prints_each_row_as_a_line_of_json() {
     let command = relay().without_fcm().config(shipped("config/stdout.toml"));
     let relay = command.database(&outbox.db).start().await;
 
-    outbox
-        .insert(r"payload = 'two\nlines', kind = 'NOTE'")
-        .await;
+    outbox.insert(r"payload = 'two\nlines', kind = 'NOTE'").await;
 
     eventually("a line is printed", async || relay.stdout().ends_with('\n')).await;
-    assert_eq!(
-        relay.stdout(),
-        "{\"id\":\"1\",\"kind\":\"NOTE\",\"payload\":\"two\\nlines\"}\n"
-    );
+    assert_eq!(relay.stdout(), "{\"id\":\"1\",\"kind\":\"NOTE\",\"payload\":\"two\\nlines\"}\n");
     outbox.wait_for_status(1, "SENT").await;
 }

@@ -34,11 +34,7 @@ pub async fn sent_before_due(db: &RentalDb, id: u64) {
 }
 
 /// Writes rows until one is sent because its id was read from the binlog. A sweep may take the first few.
-pub async fn assert_ids_are_read(
-    relay: &Relay,
-    db: &RentalDb,
-    mut write: impl AsyncFnMut() -> u64,
-) {
+pub async fn assert_ids_are_read(relay: &Relay, db: &RentalDb, mut write: impl AsyncFnMut() -> u64) {
     let sent_by_binlog = async || {
         let labels = [("trigger", "binlog"), ("outcome", "sent")];
         relay.metric("dispatch_total", &labels).await
@@ -84,6 +80,5 @@ pub async fn assert_no_retry_spent(db: &RentalDb) {
 }
 
 pub async fn cleared_tokens(db: &RentalDb) -> u64 {
-    db.value("SELECT COUNT(*) FROM member WHERE fcm_token IS NULL")
-        .await
+    db.value("SELECT COUNT(*) FROM member WHERE fcm_token IS NULL").await
 }

@@ -13,15 +13,10 @@ fn parse(lines: &str) -> Result<Config, toml::de::Error> {
 
 /// Every key under `path`, as the parser lists them when it meets one that it does not know.
 fn keys_under(path: &str) -> BTreeSet<String> {
-    let message = parse(&format!("{path}{UNKNOWN} = 1"))
-        .expect_err(path)
-        .message()
-        .to_owned();
+    let message = parse(&format!("{path}{UNKNOWN} = 1")).expect_err(path).message().to_owned();
     if message.starts_with("unknown field") {
         let names = message.split('`').skip(3).step_by(2);
-        names
-            .flat_map(|name| keys_under(&format!("{path}{name}.")))
-            .collect()
+        names.flat_map(|name| keys_under(&format!("{path}{name}."))).collect()
     } else if message.contains("expected struct") {
         keys_under(&format!("{path}NAME."))
     } else {
@@ -48,31 +43,17 @@ fn the_reference_lists_exactly_the_keys_that_exist() {
 fn writing_out_a_documented_default_changes_nothing() {
     let mut checked = 0;
     for (key, default) in documented() {
-        let Some(value) = default
-            .strip_prefix('`')
-            .and_then(|cell| cell.strip_suffix('`'))
-        else {
+        let Some(value) = default.strip_prefix('`').and_then(|cell| cell.strip_suffix('`')) else {
             continue;
         };
         if value.parse::<toml::Value>().is_err() {
             continue;
         }
         let (section, _) = key.rsplit_once('.').unwrap();
-        let left_out = if section == "database" {
-            String::new()
-        } else {
-            format!("{section} = {{}}")
-        };
+        let left_out = if section == "database" { String::new() } else { format!("{section} = {{}}") };
         let written = parse(&format!("{key} = {value}")).unwrap();
-        assert_eq!(
-            format!("{written:?}"),
-            format!("{:?}", parse(&left_out).unwrap()),
-            "{key}"
-        );
+        assert_eq!(format!("{written:?}"), format!("{:?}", parse(&left_out).unwrap()), "{key}");
         checked += 1;
     }
-    assert!(
-        checked > 30,
-        "only {checked} defaults were found in the reference"
-    );
+    assert!(checked > 30, "only {checked} defaults were found in the reference");
 }

@@ -60,19 +60,11 @@ async fn relays_killed_at_any_point_of_a_backlog_lose_no_row() {
     let member = stack.db.add_member("token").await;
     let command = with_short_lease(stack.relay());
     let ids = stack.db.bulk_insert(3000, |_| due_push(member)).await;
-    let _survivor = command
-        .clone()
-        .set("dispatch.rate_limit", 400)
-        .start()
-        .await;
+    let _survivor = command.clone().set("dispatch.rate_limit", 400).start().await;
 
     let mut random = fastrand::Rng::with_seed(3);
     for _ in 0..6 {
-        let victim = command
-            .clone()
-            .set("dispatch.rate_limit", 2000)
-            .start()
-            .await;
+        let victim = command.clone().set("dispatch.rate_limit", 2000).start().await;
         let more = stack.fcm.request_count() + random.usize(1..200);
         stack.fcm.wait_for_requests(more.min(ids.len())).await;
         victim.kill().await;
@@ -91,10 +83,7 @@ async fn a_relay_frozen_past_its_lease_changes_nothing_when_it_resumes() {
     let db = &stack.db;
     let member = db.add_member("token").await;
     let (first_reply, second_reply) = (Gate::closed(), Gate::closed());
-    let replies = [
-        Reply::invalid_argument().held_by(&first_reply),
-        Reply::ok().held_by(&second_reply),
-    ];
+    let replies = [Reply::invalid_argument().held_by(&first_reply), Reply::ok().held_by(&second_reply)];
     stack.fcm.reply_to("token", replies);
     let frozen = with_short_lease(stack.relay()).start().await;
     let id = db.commit(due_push(member)).await;
@@ -106,9 +95,7 @@ async fn a_relay_frozen_past_its_lease_changes_nothing_when_it_resumes() {
     stack.fcm.wait_for_requests(2).await;
     let claimed_again = db.row(id).await;
     frozen.thaw();
-    frozen
-        .wait_for_metric("stale_results_total", &[], 1.0)
-        .await;
+    frozen.wait_for_metric("stale_results_total", &[], 1.0).await;
     assert_eq!(db.row(id).await, claimed_again);
 
     second_reply.open();
@@ -122,11 +109,7 @@ async fn a_relay_frozen_inside_a_transaction_loses_its_locks() {
     let db = &stack.db;
     let member = db.add_member("token").await;
     let command = with_short_lease(stack.relay());
-    let frozen = command
-        .clone()
-        .set("dispatch.rate_limit", 400)
-        .start()
-        .await;
+    let frozen = command.clone().set("dispatch.rate_limit", 400).start().await;
     let locked_rows = "SELECT (SELECT COUNT(*) FROM notification_push_outbox) - COUNT(*) \
         FROM (SELECT retry_count FROM notification_push_outbox FOR UPDATE SKIP LOCKED) unlocked";
 
@@ -162,10 +145,7 @@ async fn results_kept_through_an_outage_longer_than_the_lease_are_not_sent_again
     proxy.refuse();
     replies.open();
     let lease_end = db.rows().await.iter().map(|row| row.next_retry_at).max();
-    eventually("the leases have ended", async || {
-        Some(testkit::seoul_now()) > lease_end
-    })
-    .await;
+    eventually("the leases have ended", async || Some(testkit::seoul_now()) > lease_end).await;
     proxy.resume();
 
     assert_all_sent(&stack, &ids).await;

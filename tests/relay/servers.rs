@@ -5,10 +5,7 @@ use std::time::Duration;
 use chrono::{DateTime, NaiveDateTime, TimeDelta, Utc};
 use futures_util::future::join_all;
 use mysql_async::{Conn, prelude::Queryable};
-use testkit::{
-    Mysql, Proxy, Push, Relay, RelayCommand, Reply, Stack, Status, TestCertificate, eventually,
-    seoul_now,
-};
+use testkit::{Mysql, Proxy, Push, Relay, RelayCommand, Reply, Stack, Status, TestCertificate, eventually, seoul_now};
 
 use crate::{
     probes::*,
@@ -204,10 +201,7 @@ async fn assert_poller_delivers(stack: &Stack, reason: &str) -> (Relay, u64) {
     let member = stack.db.add_member("token").await;
     let relay = stack.relay().start().await;
     let warning = relay.wait_for_log("the poller alone").await;
-    assert!(
-        warning.contains("WARN") && warning.contains(reason),
-        "{warning}"
-    );
+    assert!(warning.contains("WARN") && warning.contains(reason), "{warning}");
     sent_before_due(&stack.db, stack.db.push(member).await).await;
     assert_eq!(relay.metric("binlog_connected", &[]).await, 0.0);
     (relay, member)
@@ -315,18 +309,13 @@ async fn each_tls_mode_is_honoured_for_sql_and_binlog_or_refused() {
     let stack = stack_on(&server.start().await).await;
     let db = &stack.db;
     let member = db.add_member("token").await;
-    let require = async |what| {
-        db.execute(&format!("ALTER USER {} REQUIRE {what}", db.name()))
-            .await
-    };
+    let require = async |what| db.execute(&format!("ALTER USER {} REQUIRE {what}", db.name())).await;
     let delivers = async |parameters: &str| {
         let relay = with_parameters(&stack, parameters).start().await;
         assert_fast_path(&relay, db, member).await;
         relay.terminate().await;
     };
-    let verify = |ca: &TestCertificate| {
-        format!("ssl-mode=VERIFY_IDENTITY&ssl-ca={}", ca.ca_file().display())
-    };
+    let verify = |ca: &TestCertificate| format!("ssl-mode=VERIFY_IDENTITY&ssl-ca={}", ca.ca_file().display());
 
     // From here on, whatever connection works is encrypted.
     require("SSL").await;
@@ -353,11 +342,7 @@ async fn each_tls_mode_is_honoured_for_sql_and_binlog_or_refused() {
     require("X509").await;
     assert_refused(with_parameters(&stack, &verify(&ours)), "cannot log in").await;
     let (certificate, key) = (ours.certificate_file(), ours.key_file());
-    let identity = format!(
-        "ssl-cert={}&ssl-key={}",
-        certificate.display(),
-        key.display()
-    );
+    let identity = format!("ssl-cert={}&ssl-key={}", certificate.display(), key.display());
     delivers(&format!("{}&{identity}", verify(&ours))).await;
 }
 
@@ -402,11 +387,7 @@ async fn no_global_setting_changes_the_outcome_and_an_idle_relay_keeps_no_transa
     stack.fcm.always_reply_to("refused", failure);
     // The test's own connections are opened first, and keep the ordinary settings.
     join_all((0..8).map(|_| db.execute("DO SLEEP(0.2)"))).await;
-    let dialect = if db.server().is_mariadb() {
-        "ORACLE,EMPTY_STRING_IS_NULL"
-    } else {
-        "TIME_TRUNCATE_FRACTIONAL"
-    };
+    let dialect = if db.server().is_mariadb() { "ORACLE,EMPTY_STRING_IS_NULL" } else { "TIME_TRUNCATE_FRACTIONAL" };
     db.execute(&format!(
         "SET GLOBAL sql_mode = 'ANSI,TRADITIONAL,NO_BACKSLASH_ESCAPES,HIGH_NOT_PRECEDENCE,{dialect}', \
          GLOBAL time_zone = '-03:30', GLOBAL wait_timeout = 1, GLOBAL interactive_timeout = 1, \
@@ -421,14 +402,10 @@ async fn no_global_setting_changes_the_outcome_and_an_idle_relay_keeps_no_transa
     let command = without_polling(&stack).env("TZ", "America/Los_Angeles");
     let relay = command.set("retry.backoff", r#"["300ms"]"#).start().await;
     stack.fcm.reply_to("token", [Reply::quota_exceeded()]);
-    let ids = db
-        .commit_all(&[Push::to_all(&[member, dead, refused])])
-        .await;
+    let ids = db.commit_all(&[Push::to_all(&[member, dead, refused])]).await;
     let retried = db.wait_for_status(ids[0], Status::Sent).await;
     assert_eq!(retried.retry_count, 1);
-    assert!(
-        (retried.created_at..seoul_now() + TimeDelta::seconds(1)).contains(&retried.updated_at)
-    );
+    assert!((retried.created_at..seoul_now() + TimeDelta::seconds(1)).contains(&retried.updated_at));
     assert!(stack.fcm.requests_for(ids[0])[1].data["body"].contains("우산"));
     db.wait_for_status(ids[1], Status::Failed).await;
     assert_eq!(db.token_of(dead).await, None);
@@ -457,10 +434,7 @@ impl StoppedClock {
 
     /// Returns what a wall clock shows then.
     async fn set(&self, time: DateTime<Utc>) -> NaiveDateTime {
-        let set = format!(
-            "SET GLOBAL init_connect = 'SET timestamp = {}'",
-            time.timestamp()
-        );
+        let set = format!("SET GLOBAL init_connect = 'SET timestamp = {}'", time.timestamp());
         self.stack.db.execute(&set).await;
         self.proxy.cut_all();
         time.with_timezone(&Self::ZONE).naive_local()
@@ -469,11 +443,7 @@ impl StoppedClock {
     /// Returns once the poller has taken what is due at `now`.
     async fn poll(&self, member: u64, now: NaiveDateTime) {
         let due = Push::to(member).created_at(now).next_retry_at(now);
-        let id = self
-            .stack
-            .db
-            .commit(due.retry_count(1).last_error("TIMEOUT"))
-            .await;
+        let id = self.stack.db.commit(due.retry_count(1).last_error("TIMEOUT")).await;
         self.stack.db.wait_for_status(id, Status::Sent).await;
     }
 }
@@ -497,8 +467,7 @@ async fn a_retry_across_a_daylight_saving_change_is_neither_early_nor_expired() 
         let relay = command.start().await;
         fcm.reply_to("retried", [Reply::quota_exceeded()]);
         let id = db.commit(Push::to(member).created_at(before)).await;
-        db.wait_for_row(id, "it has failed", |row| row.last_error.is_some())
-            .await;
+        db.wait_for_row(id, "it has failed", |row| row.last_error.is_some()).await;
         clock.poll(bystander, before).await;
 
         let too_early = clock.set(change + TimeDelta::seconds(30)).await;

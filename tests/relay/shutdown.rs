@@ -70,10 +70,7 @@ async fn a_row_that_was_claimed_but_not_sent_is_handed_back_and_due_at_once() {
 async fn restarts_in_the_middle_of_a_backlog_lose_and_double_nothing() {
     let stack = stack().await;
     let members = stack.db.add_members(50).await;
-    let ids = stack
-        .db
-        .bulk_insert(3000, |n| Push::to(members[n % 50]))
-        .await;
+    let ids = stack.db.bulk_insert(3000, |n| Push::to(members[n % 50])).await;
 
     for _ in 0..3 {
         let so_far = stack.fcm.request_count();
@@ -97,9 +94,7 @@ async fn a_send_that_outlasts_the_drain_is_left_to_its_lease() {
     let stack = stack().await;
     stack.fcm.always(Reply::hang());
     let relay = stack.relay().set("dispatch.drain", "300ms");
-    let relay = relay
-        .set("dispatch.timeout", "5m")
-        .set("dispatch.lease", "6m");
+    let relay = relay.set("dispatch.timeout", "5m").set("dispatch.lease", "6m");
     let relay = relay.start().await;
     let id = stack.db.push(stack.db.add_member("token").await).await;
     stack.fcm.wait_for_request(id).await;

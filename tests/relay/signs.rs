@@ -35,12 +35,7 @@ async fn the_metrics_follow_a_row_from_pending_to_sent() {
     stack.fcm.reply_next([Reply::internal().held_by(&gate)]);
     let relay = quick_retries(&stack).start().await;
     let idle = relay.metrics().await;
-    for name in [
-        "pending_rows",
-        "oldest_pending_age_seconds",
-        "dispatch_total",
-        "delivery_latency_seconds_count",
-    ] {
+    for name in ["pending_rows", "oldest_pending_age_seconds", "dispatch_total", "delivery_latency_seconds_count"] {
         assert_eq!(idle.get(name, &[]), Some(0.0), "{name}");
     }
     assert!(idle.get("replication_lag_seconds", &[]).is_some());
@@ -77,16 +72,10 @@ async fn logs_of_every_outcome(format: &str) -> String {
     let members = stack.db.add_members(3).await;
     let quoting = |status, code, text: &str| Reply::fcm_error(status, Some(code), text);
     let forging = "token-1 is busy\nERROR forged \u{1b}[2J";
-    stack
-        .fcm
-        .reply_to("token-1", [quoting(503, "UNAVAILABLE", forging)]);
-    stack
-        .fcm
-        .reply_to("token-2", [quoting(404, "UNREGISTERED", "token-2 is dead")]);
+    stack.fcm.reply_to("token-1", [quoting(503, "UNAVAILABLE", forging)]);
+    stack.fcm.reply_to("token-2", [quoting(404, "UNREGISTERED", "token-2 is dead")]);
     let complaint = format!("token-3 cannot take {ITEM}");
-    stack
-        .fcm
-        .reply_to("token-3", [quoting(400, "INVALID_ARGUMENT", &complaint)]);
+    stack.fcm.reply_to("token-3", [quoting(400, "INVALID_ARGUMENT", &complaint)]);
     let relay = quick_retries(&stack).set("log.level", "debug");
     let relay = relay.set("log.format", format).env("RUST_LOG", "trace");
     let relay = relay.start().await;
@@ -145,9 +134,6 @@ async fn json_logs_give_row_attempt_and_outcome_and_no_secret() {
         let row = row.to_string();
         let is_it = |entry: &&Value| entry["row"] == row && entry["attempt"] == attempt;
         let entry = entries.iter().find(is_it).expect(&logs);
-        assert!(
-            entry["level"] == level && entry["outcome"] == outcome,
-            "{entry}"
-        );
+        assert!(entry["level"] == level && entry["outcome"] == outcome, "{entry}");
     }
 }

@@ -14,38 +14,17 @@ async fn the_transfer_config_sends_a_push_clears_a_dead_token_and_fails_a_user_w
     fcm.always_reply_to("token-2", Reply::unregistered());
     let _relay = command.start().await;
 
-    let [sent, dead, unknown] = [
-        outbox.insert(&money_for(1)).await,
-        outbox.insert(&money_for(2)).await,
-        outbox.insert(&money_for(9)).await,
-    ];
+    let [sent, dead, unknown] =
+        [outbox.insert(&money_for(1)).await, outbox.insert(&money_for(2)).await, outbox.insert(&money_for(9)).await];
 
     outbox.wait_for_status(sent, "SENT").await;
     let push = fcm.wait_for_request(sent).await;
-    assert_eq!(
-        (&*push.token, &*push.data["body"]),
-        ("token-1", "account 7 sent you 15,000 KRW.")
-    );
+    assert_eq!((&*push.token, &*push.data["body"]), ("token-1", "account 7 sent you 15,000 KRW."));
     assert!(!push.data.contains_key("receipt"));
-    assert!(
-        outbox
-            .wait_for_status(dead, "FAILED")
-            .await
-            .last_error
-            .starts_with("UNREGISTERED")
-    );
-    let cleared: Vec<String> = outbox
-        .db
-        .query("SELECT user_id FROM push_tokens WHERE token IS NULL")
-        .await;
+    assert!(outbox.wait_for_status(dead, "FAILED").await.last_error.starts_with("UNREGISTERED"));
+    let cleared: Vec<String> = outbox.db.query("SELECT user_id FROM push_tokens WHERE token IS NULL").await;
     assert_eq!(cleared, ["2"]);
-    assert!(
-        outbox
-            .wait_for_status(unknown, "FAILED")
-            .await
-            .last_error
-            .starts_with("NO_TOKEN")
-    );
+    assert!(outbox.wait_for_status(unknown, "FAILED").await.last_error.starts_with("NO_TOKEN"));
 }
 
 #[tokio::test]
@@ -76,15 +55,11 @@ async fn the_transfer_config_waits_1_3_and_9_seconds_and_then_5_minutes_until_a_
     let _relay = command.start().await;
 
     for (id, (retries, step)) in (1..).zip(steps) {
-        let sql =
-            format!("SELECT seconds, slow FROM waits WHERE id = {id} AND retries = {retries} + 1");
+        let sql = format!("SELECT seconds, slow FROM waits WHERE id = {id} AND retries = {retries} + 1");
         let recorded = async || outbox.db.query::<(f64, bool)>(&sql).await.first().copied();
         let (seconds, slow) = testkit::eventually_some("the retry is planned", recorded).await;
         // The wait runs from the failure, and `updated_at` is stamped a moment later.
-        assert!(
-            seconds <= step * 1.2 && seconds > step * 0.8 - 1.5,
-            "{seconds} s for a step of {step}"
-        );
+        assert!(seconds <= step * 1.2 && seconds > step * 0.8 - 1.5, "{seconds} s for a step of {step}");
         assert_eq!(slow, retries >= 3);
     }
     outbox.wait_for_status(last_try, "EXPIRED").await;
@@ -94,10 +69,7 @@ async fn the_transfer_config_waits_1_3_and_9_seconds_and_then_5_minutes_until_a_
 async fn a_row_in_the_slow_lane_is_counted_and_logged_and_goes_with_the_token_of_that_moment() {
     let (outbox, fcm, command) = transfers().await;
     fcm.always_reply_to("token-1", Reply::unavailable());
-    let relay = command
-        .set("retry.backoff", r#"["10ms", "30ms", "90ms"]"#)
-        .start()
-        .await;
+    let relay = command.set("retry.backoff", r#"["10ms", "30ms", "90ms"]"#).start().await;
 
     let id = outbox.insert(&money_for(1)).await;
 
@@ -105,14 +77,11 @@ async fn a_row_in_the_slow_lane_is_counted_and_logged_and_goes_with_the_token_of
     assert_eq!((state.status.as_str(), state.retry_count), ("PENDING", 4));
     relay.wait_for_metric("slow_lane_rows", &[], 1.0).await;
     for attempt in 1..=4 {
-        let line = relay
-            .wait_for_log(&format!("row={id} attempt={attempt} "))
-            .await;
+        let line = relay.wait_for_log(&format!("row={id} attempt={attempt} ")).await;
         assert!(line.contains("cause=UNAVAILABLE"), "{line}");
     }
 
-    let five_minutes_later =
-        "UPDATE push_tokens SET token = 'fresh'; UPDATE outbox SET next_retry_at = NOW()";
+    let five_minutes_later = "UPDATE push_tokens SET token = 'fresh'; UPDATE outbox SET next_retry_at = NOW()";
     outbox.db.execute(five_minutes_later).await;
     assert_eq!(outbox.wait_for_status(id, "SENT").await.retry_count, 4);
     assert_eq!(fcm.accepted()[0].token, "fresh");
@@ -122,19 +91,11 @@ async fn a_row_in_the_slow_lane_is_counted_and_logged_and_goes_with_the_token_of
 #[tokio::test]
 async fn each_kind_has_its_own_backoff_slow_lane_and_ttl() {
     let outbox = Outbox::new().await;
-    outbox.hook.script(|request| {
-        if request.body == "good" {
-            Reply::ok()
-        } else {
-            Reply::status(500)
-        }
-    });
+    outbox.hook.script(|request| if request.body == "good" { Reply::ok() } else { Reply::status(500) });
     let old = "payload = 'good', created_at = NOW() - INTERVAL 2 HOUR";
     let outlives_the_default = outbox.insert(&format!("kind = 'PATIENT', {old}")).await;
     let past_the_default = outbox.insert(&format!("kind = 'OTHER', {old}")).await;
-    let past_its_own = outbox
-        .insert("kind = 'BRIEF', payload = 'good', created_at = NOW() - INTERVAL 2 MINUTE")
-        .await;
+    let past_its_own = outbox.insert("kind = 'BRIEF', payload = 'good', created_at = NOW() - INTERVAL 2 MINUTE").await;
     let ordinary = outbox.insert("payload = 'bad'").await;
     let once = outbox.insert("kind = 'ONCE', payload = 'bad'").await;
     let patient = outbox.insert("kind = 'PATIENT', payload = 'bad'").await;
@@ -148,59 +109,29 @@ async fn each_kind_has_its_own_backoff_slow_lane_and_ttl() {
         ("kinds.PATIENT.ttl", "1d"),
         ("kinds.PATIENT.slow_lane", "2h"),
     ];
-    let set =
-        |command: testkit::RelayCommand, (key, value)| command.set(&format!("retry.{key}"), value);
+    let set = |command: testkit::RelayCommand, (key, value)| command.set(&format!("retry.{key}"), value);
     let _relay = settings.into_iter().fold(outbox.relay(), set).start().await;
 
     outbox.wait_for_status(outlives_the_default, "SENT").await;
     outbox.wait_for_status(past_the_default, "EXPIRED").await;
     outbox.wait_for_status(past_its_own, "EXPIRED").await;
-    assert_eq!(
-        outbox.wait_for_status(ordinary, "FAILED").await.retry_count,
-        2
-    );
+    assert_eq!(outbox.wait_for_status(ordinary, "FAILED").await.retry_count, 2);
     assert_eq!(outbox.wait_for_status(once, "FAILED").await.retry_count, 0);
-    assert_eq!(
-        outbox
-            .wait_for_error(patient, "(slow lane)")
-            .await
-            .retry_count,
-        3
-    );
-    assert_eq!(
-        outbox
-            .bodies()
-            .iter()
-            .filter(|body| *body == "good")
-            .count(),
-        1
-    );
+    assert_eq!(outbox.wait_for_error(patient, "(slow lane)").await.retry_count, 3);
+    assert_eq!(outbox.bodies().iter().filter(|body| *body == "good").count(), 1);
 }
 
 #[tokio::test]
 async fn a_row_that_cannot_be_loaded_waits_although_its_kind_is_unknown() {
     let outbox = Outbox::new().await;
-    let id = outbox
-        .insert("kind = 'PATIENT', payload = 'a', created_at = NOW() - INTERVAL 2 HOUR")
-        .await;
-    let twice =
-        "SELECT id, kind, payload FROM outbox, (SELECT 1 UNION SELECT 2) two WHERE id IN (:ids)";
-    let command = outbox
-        .relay()
-        .set("retry.ttl", "1h")
-        .set("retry.kinds.PATIENT.ttl", "1d");
+    let id = outbox.insert("kind = 'PATIENT', payload = 'a', created_at = NOW() - INTERVAL 2 HOUR").await;
+    let twice = "SELECT id, kind, payload FROM outbox, (SELECT 1 UNION SELECT 2) two WHERE id IN (:ids)";
+    let command = outbox.relay().set("retry.ttl", "1h").set("retry.kinds.PATIENT.ttl", "1d");
 
     let _relay = command.set("message.load", twice).start().await;
 
     outbox.wait_for_error(id, "LOAD_FAILED").await;
-    let wait: f64 = outbox
-        .db
-        .value(&format!(
-            "SELECT {SECONDS_UNTIL_DUE} FROM outbox WHERE last_error IS NOT NULL"
-        ))
-        .await;
-    assert!(
-        Duration::try_from_secs_f64(wait).is_ok(),
-        "due {wait} s after its failure"
-    );
+    let wait: f64 =
+        outbox.db.value(&format!("SELECT {SECONDS_UNTIL_DUE} FROM outbox WHERE last_error IS NOT NULL")).await;
+    assert!(Duration::try_from_secs_f64(wait).is_ok(), "due {wait} s after its failure");
 }

@@ -4,9 +4,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use tempfile::TempDir;
-use testkit::{
-    Database, Push, RelayCommand, RentalDb, Stack, Status, Wait, rental_config, scratch_dir,
-};
+use testkit::{Database, Push, RelayCommand, RentalDb, Stack, Status, Wait, rental_config, scratch_dir};
 
 use crate::support::stack;
 
@@ -20,10 +18,7 @@ impl Site {
     async fn new() -> Self {
         let stack = stack().await;
         stack.db.push(stack.db.add_member("token").await).await;
-        let site = Self {
-            stack,
-            folder: scratch_dir(),
-        };
+        let site = Self { stack, folder: scratch_dir() };
         site.file("rental-templates.toml", shipped("rental-templates.toml"));
         site
     }
@@ -51,15 +46,9 @@ impl Site {
         let status = Wait::default().until("the relay exits", exit).await;
 
         let logs = relay.logs();
-        let lines: Vec<_> = logs
-            .lines()
-            .filter(|line| !line.contains(" INFO "))
-            .collect();
+        let lines: Vec<_> = logs.lines().filter(|line| !line.contains(" INFO ")).collect();
         assert_eq!(status.code(), Some(1), "{logs}");
-        assert!(
-            lines.len() == 1 && lines[0].starts_with("error: "),
-            "{logs}"
-        );
+        assert!(lines.len() == 1 && lines[0].starts_with("error: "), "{logs}");
         for word in words {
             assert!(lines[0].contains(word), "{word:?} is not in: {logs}");
         }
@@ -103,12 +92,8 @@ async fn a_bad_configuration_file_is_named_with_the_key_and_the_fix() {
 
     let missing = site.stack.relay().config("missing.toml");
     site.refuses(missing, &["cannot read missing.toml"]).await;
-    let utf16 = site
-        .stack
-        .relay()
-        .config(site.file("wide.toml", b"\xff\xfe[\0"));
-    site.refuses(utf16, &["wide.toml", "save it as UTF-8"])
-        .await;
+    let utf16 = site.stack.relay().config(site.file("wide.toml", b"\xff\xfe[\0"));
+    site.refuses(utf16, &["wide.toml", "save it as UTF-8"]).await;
 }
 
 #[tokio::test]
@@ -116,11 +101,8 @@ async fn a_bad_setting_is_named_with_the_fix() {
     let site = Site::new().await;
     let url = site.stack.db.url();
     let taken_port = site.stack.fcm.address().to_string();
-    let load = |columns| {
-        format!(
-            "SELECT {columns} FROM notification_push_outbox WHERE notification_push_outbox_id IN (:ids)"
-        )
-    };
+    let load =
+        |columns| format!("SELECT {columns} FROM notification_push_outbox WHERE notification_push_outbox_id IN (:ids)");
     #[rustfmt::skip]
     let cases: [(&str, &str, &[&str]); 17] = [
         ("retry.bakoff", "[]", &["OUTBOX_RELAY_RETRY__BAKOFF", "`backoff`"]),
@@ -142,14 +124,12 @@ async fn a_bad_setting_is_named_with_the_fix() {
         ("fcm.clear_token", "UPDATE member SET fcm_token = NULL", &["fcm.clear_token", ":token"]),
     ];
     for (key, value, words) in cases {
-        site.refuses(site.stack.relay().set(key, value), words)
-            .await;
+        site.refuses(site.stack.relay().set(key, value), words).await;
     }
 
-    for (key, variable) in [
-        ("database.url", "OUTBOX_RELAY_DATABASE__URL"),
-        ("fcm.credentials_file", "GOOGLE_APPLICATION_CREDENTIALS"),
-    ] {
+    for (key, variable) in
+        [("database.url", "OUTBOX_RELAY_DATABASE__URL"), ("fcm.credentials_file", "GOOGLE_APPLICATION_CREDENTIALS")]
+    {
         let relay = site.stack.relay().unset(key);
         site.refuses(relay, &[key, variable]).await;
     }
@@ -169,8 +149,7 @@ async fn a_secret_that_is_put_where_a_path_or_a_section_belongs_is_not_echoed() 
     let key = site.stack.fcm.key().to_string();
 
     let in_place_of_a_path = relay.clone().set("fcm.credentials_file", &key);
-    site.refuses(in_place_of_a_path, &["fcm.credentials_file"])
-        .await;
+    site.refuses(in_place_of_a_path, &["fcm.credentials_file"]).await;
     let from_google = relay.clone().unset("fcm.credentials_file");
     let from_google = from_google.env("GOOGLE_APPLICATION_CREDENTIALS", &key);
     site.refuses(from_google, &["credentials"]).await;
@@ -178,8 +157,7 @@ async fn a_secret_that_is_put_where_a_path_or_a_section_belongs_is_not_echoed() 
     let url_as_file = relay.clone().set("database.url_file", &url);
     site.refuses(url_as_file, &["database.url_file"]).await;
     let file = site.file("flat.toml", format!("database = {url:?}"));
-    site.refuses(relay.config(file), &["flat.toml", "database"])
-        .await;
+    site.refuses(relay.config(file), &["flat.toml", "database"]).await;
 }
 
 async fn refuses_templates(cases: &[(&str, &[&str])]) {
@@ -197,10 +175,7 @@ async fn a_template_that_cannot_be_read_is_named_with_its_file() {
     refuses_templates(&[
         ("body = 'open", &["line 3", "body", "not valid TOML"]),
         ("body = '{{ item'", &["USER_RENTAL_APPROVED.body", "syntax"]),
-        (
-            "body = '{{ itme }}'",
-            &["USER_RENTAL_APPROVED", "`itme`", "item"],
-        ),
+        ("body = '{{ itme }}'", &["USER_RENTAL_APPROVED", "`itme`", "item"]),
         ("badge = 1", &["USER_RENTAL_APPROVED.badge", "quotes"]),
     ])
     .await;
@@ -209,10 +184,7 @@ async fn a_template_that_cannot_be_read_is_named_with_its_file() {
 #[tokio::test]
 async fn a_template_that_would_fail_every_row_of_its_type_is_refused() {
     refuses_templates(&[
-        (
-            "body = '{{ item | uper }}'",
-            &["USER_RENTAL_APPROVED", "uper"],
-        ),
+        ("body = '{{ item | uper }}'", &["USER_RENTAL_APPROVED", "uper"]),
         ("outbox_id = 'mine'", &["USER_RENTAL_APPROVED", "outbox_id"]),
         ("from = 'the desk'", &["USER_RENTAL_APPROVED", "from"]),
     ])
@@ -242,8 +214,7 @@ async fn a_bad_key_file_is_named_with_what_it_lacks() {
     ];
     for (content, word) in cases {
         let relay = site.with_file("fcm.credentials_file", "key.json", content);
-        site.refuses(relay, &["fcm.credentials_file", "key.json", word])
-            .await;
+        site.refuses(relay, &["fcm.credentials_file", "key.json", word]).await;
     }
 }
 
@@ -273,14 +244,8 @@ async fn a_table_that_cannot_work_is_named_with_the_column_and_the_fix() {
 async fn a_missing_grant_is_named() {
     let site = Site::new().await;
     for (privilege, word) in [
-        (
-            "SELECT ON notification_push_outbox",
-            "notification_push_outbox",
-        ),
-        (
-            "UPDATE ON notification_push_outbox",
-            "notification_push_outbox",
-        ),
+        ("SELECT ON notification_push_outbox", "notification_push_outbox"),
+        ("UPDATE ON notification_push_outbox", "notification_push_outbox"),
         ("SELECT ON notifications", "notifications"),
         ("SELECT (fcm_token) ON member", "fcm_token"),
         ("UPDATE (fcm_token) ON member", "fcm.clear_token"),
@@ -294,19 +259,13 @@ async fn a_missing_grant_is_named() {
 #[tokio::test]
 async fn files_saved_with_a_byte_order_mark_and_crlf_work() {
     let site = Site::new().await;
-    let save =
-        |name, text: &str| site.file(name, format!("\u{feff}{}", text.replace('\n', "\r\n")));
+    let save = |name, text: &str| site.file(name, format!("\u{feff}{}", text.replace('\n', "\r\n")));
     let texts = "[USER_RENTAL_APPROVED]\nvalues = ['item']\ntitle = '''a\nb'''\nbody = '''{{ item }}\nc'''\n";
     save("rental-templates.toml", texts);
     let key = save("key.json", &format!("{:#}\n", site.stack.fcm.key()));
     let url = save("url", &format!("{}\n", site.stack.db.url()));
-    let relay = site
-        .stack
-        .relay()
-        .config(save("rental.toml", &shipped("rental.toml")));
-    let relay = relay
-        .unset("database.url")
-        .set("database.url_file", url.display());
+    let relay = site.stack.relay().config(save("rental.toml", &shipped("rental.toml")));
+    let relay = relay.unset("database.url").set("database.url_file", url.display());
     let relay = relay.unset("fcm.credentials_file");
 
     let relay = relay.env("GOOGLE_APPLICATION_CREDENTIALS", key.display());
@@ -318,25 +277,18 @@ async fn files_saved_with_a_byte_order_mark_and_crlf_work() {
 
 #[tokio::test]
 async fn the_rental_migration_makes_the_table_that_the_monolith_has() {
-    let definition = async |db: &RentalDb| -> (String, String) {
-        db.value("SHOW CREATE TABLE notification_push_outbox").await
-    };
+    let definition =
+        async |db: &RentalDb| -> (String, String) { db.value("SHOW CREATE TABLE notification_push_outbox").await };
     let migration = Path::new(env!("CARGO_MANIFEST_DIR")).join("migrations/rental/0001_create.sql");
     let migration = fs::read_to_string(migration).unwrap();
     let stack = stack().await;
     let monoliths = definition(&stack.db).await;
-    stack
-        .db
-        .execute("DROP TABLE notification_push_outbox")
-        .await;
+    stack.db.execute("DROP TABLE notification_push_outbox").await;
 
     stack.db.execute(&migration).await;
 
     assert_eq!(definition(&stack.db).await, monoliths);
-    let id = stack
-        .db
-        .commit(Push::to(stack.db.add_member("token").await))
-        .await;
+    let id = stack.db.commit(Push::to(stack.db.add_member("token").await)).await;
     stack.db.execute(&migration).await;
     let _relay = stack.relay().start().await;
     stack.db.wait_for_status(id, Status::Sent).await;

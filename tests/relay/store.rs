@@ -7,9 +7,7 @@ use futures_util::future::join_all;
 use mysql_async::prelude::Queryable;
 use outbox_relay::config::Config;
 use outbox_relay::row::{self, Change, Newness, RowId};
-use outbox_relay::store::{
-    Access, ClaimOutcome, Claimed, Cursor, Pool, Route, Selection, Settled, Store,
-};
+use outbox_relay::store::{Access, ClaimOutcome, Claimed, Cursor, Pool, Route, Selection, Settled, Store};
 use testkit::{Push, RentalDb, Status, eventually_some, rental_config, seoul_now};
 
 use crate::support::{locking, outbox_row};
@@ -51,11 +49,7 @@ async fn claim_ids(store: &Store, ids: &[u64]) -> ClaimOutcome {
 
 async fn claim_due(store: &Store, limit: usize) -> ClaimOutcome {
     let (route, after) = (&Route(None), &Cursor::default());
-    let due = Selection::Due {
-        route,
-        after,
-        limit,
-    };
+    let due = Selection::Due { route, after, limit };
     claim(store, due, limit).await
 }
 
@@ -84,10 +78,7 @@ async fn concurrent_claims_by_index_and_by_id_take_each_row_once() {
         taken
     };
 
-    let (polled, hinted) = tokio::join!(
-        join_all([by_index(), by_index(), by_index()]),
-        join_all([by_id(), by_id()])
-    );
+    let (polled, hinted) = tokio::join!(join_all([by_index(), by_index(), by_index()]), join_all([by_id(), by_id()]));
 
     // Two claims may both have stepped aside for a row.
     let mut taken = [polled.concat(), hinted.concat(), by_index().await].concat();
@@ -99,11 +90,7 @@ async fn concurrent_claims_by_index_and_by_id_take_each_row_once() {
 #[tokio::test]
 async fn an_open_claim_locks_only_its_own_batch_and_blocks_no_insert() {
     let (db, store, ids) = with_due_rows(200).await;
-    let first_ten = Selection::Due {
-        route: &Route(None),
-        after: &Cursor::default(),
-        limit: 10,
-    };
+    let first_ten = Selection::Due { route: &Route(None), after: &Cursor::default(), limit: 10 };
     let open = store.claim(first_ten, 10, Newness::Unknown).await.unwrap();
 
     let others = claim_due(&store, 1000).await;
@@ -129,10 +116,7 @@ async fn a_claim_skips_locked_rows_and_takes_them_once_they_are_free() {
     assert_eq!(claimed_ids(&by_id), row_ids(&ids[1..2]));
     assert_eq!(claimed_ids(&by_index), row_ids(&ids[2..]));
     application.query_drop("COMMIT").await.unwrap();
-    assert_eq!(
-        claimed_ids(&claim_due(&store, 10).await),
-        row_ids(&ids[..1])
-    );
+    assert_eq!(claimed_ids(&claim_due(&store, 10).await), row_ids(&ids[..1]));
 }
 
 #[tokio::test]
@@ -167,10 +151,7 @@ async fn a_claim_moves_next_retry_at_only_if_the_lease_needs_it() {
 
     let (due_after, new_after) = (db.row(due[0]).await, db.row(new).await);
     assert_eq!(new_after.next_retry_at, new_before.next_retry_at);
-    assert_eq!(
-        due_after.next_retry_at,
-        due_after.updated_at + Duration::from_secs(45)
-    );
+    assert_eq!(due_after.next_retry_at, due_after.updated_at + Duration::from_secs(45));
     for (before, after) in [(due_before, due_after), (new_before, new_after)] {
         assert_eq!((after.status, after.retry_count), (Status::Pending, 1));
         assert!(after.updated_at > before.updated_at);
@@ -221,8 +202,7 @@ async fn a_holder_whose_lease_lapsed_cannot_overwrite_the_next_claim() {
 #[tokio::test]
 async fn two_claims_with_one_retry_count_differ_even_in_a_whole_second_column() {
     let (db, _, ids) = with_due_rows(1).await;
-    db.execute("ALTER TABLE notification_push_outbox MODIFY updated_at DATETIME NOT NULL")
-        .await;
+    db.execute("ALTER TABLE notification_push_outbox MODIFY updated_at DATETIME NOT NULL").await;
     let store = open(&db, "45s").await;
     let first = claim_ids(&store, &ids).await.claimed;
     let row = &first[0].row;
@@ -266,8 +246,7 @@ async fn last_error_stays_text_and_is_cut_to_its_column() {
     let (db, store, ids) = with_due_rows(2).await;
     let claimed = claim_ids(&store, &ids).await.claimed;
     let texts = ["'); DELETE FROM member; -- \\ \0 ? :ids", &"😀".repeat(600)];
-    let failed =
-        |n: usize| Change::ended(&claimed[n].row, row::Status::Failed, Some(texts[n].into()));
+    let failed = |n: usize| Change::ended(&claimed[n].row, row::Status::Failed, Some(texts[n].into()));
 
     let results = [(&claimed[0], &failed(0)), (&claimed[1], &failed(1))];
     store.settle(&results).await.unwrap();

@@ -11,11 +11,7 @@ pub async fn stack() -> Stack {
 
 /// Rental tables on a dedicated server, and a fake FCM.
 pub async fn stack_on(server: &Mysql) -> Stack {
-    Stack {
-        db: RentalDb::on(server).await,
-        fcm: FakeFcm::start(),
-        binary: BINARY.into(),
-    }
+    Stack { db: RentalDb::on(server).await, fcm: FakeFcm::start(), binary: BINARY.into() }
 }
 
 /// The binary with no config yet.
@@ -25,9 +21,7 @@ pub fn relay() -> RelayCommand {
 
 /// The rental relay with three retries, 100 ms apart.
 pub fn quick_retries(stack: &Stack) -> RelayCommand {
-    stack
-        .relay()
-        .set("retry.backoff", r#"["100ms", "100ms", "100ms"]"#)
+    stack.relay().set("retry.backoff", r#"["100ms", "100ms", "100ms"]"#)
 }
 
 /// One outbox row, as what follows FROM.

@@ -8,10 +8,7 @@ use crate::outbox::{Outbox, SECRET, body, refusal, with_webhook};
 const SECOND_SECRET: &str = "whsec_dGhlIHNlY29uZCBzZWNyZXQgb2YgdGhlIHRlc3RzISE=";
 
 fn is_signed_with(secret: &str, request: &HttpRequest) -> bool {
-    Webhook::new(secret)
-        .unwrap()
-        .verify(&request.body, &request.headers)
-        .is_ok()
+    Webhook::new(secret).unwrap().verify(&request.body, &request.headers).is_ok()
 }
 
 #[tokio::test]
@@ -19,15 +16,10 @@ async fn the_payload_arrives_byte_for_byte_and_the_official_library_verifies_it(
     let outbox = Outbox::new().await;
     let _relay = outbox.relay().start().await;
 
-    outbox
-        .insert(r#"payload = '{ "b": 1.0,\n  "a": "한글 🎉 \\" \\\\" }'"#)
-        .await;
+    outbox.insert(r#"payload = '{ "b": 1.0,\n  "a": "한글 🎉 \\" \\\\" }'"#).await;
 
     let request = &outbox.hook.wait_for_requests(1).await[0];
-    assert_eq!(
-        body(request),
-        "{ \"b\": 1.0,\n  \"a\": \"한글 🎉 \\\" \\\\\" }"
-    );
+    assert_eq!(body(request), "{ \"b\": 1.0,\n  \"a\": \"한글 🎉 \\\" \\\\\" }");
     assert_eq!(request.method, "POST");
     assert_eq!(request.header("content-type"), Some("application/json"));
     assert!(is_signed_with(SECRET, request));
@@ -39,14 +31,8 @@ async fn a_retry_keeps_its_id_and_is_signed_afresh_with_every_secret() {
     let outbox = Outbox::new().await;
     outbox.hook.reply_next([Reply::status(503).retry_after(2)]);
     let file = outbox.write_file("secrets", &format!("{SECOND_SECRET}\n"));
-    let command = outbox
-        .relay()
-        .set("webhooks.default.secrets_file", file.display());
-    let _relay = command
-        .set("retry.backoff", r#"["10ms"]"#)
-        .set("message.id_prefix", "shop_")
-        .start()
-        .await;
+    let command = outbox.relay().set("webhooks.default.secrets_file", file.display());
+    let _relay = command.set("retry.backoff", r#"["10ms"]"#).set("message.id_prefix", "shop_").start().await;
 
     outbox.insert("payload = '{}'").await;
 
@@ -55,13 +41,7 @@ async fn a_retry_keeps_its_id_and_is_signed_afresh_with_every_secret() {
         assert_eq!(request.header("webhook-id"), Some("shop_1"));
         assert!(is_signed_with(SECRET, request) && is_signed_with(SECOND_SECRET, request));
     }
-    let time = |index: usize| {
-        requests[index]
-            .header("webhook-timestamp")
-            .unwrap()
-            .parse::<u64>()
-            .unwrap()
-    };
+    let time = |index: usize| requests[index].header("webhook-timestamp").unwrap().parse::<u64>().unwrap();
     assert!(time(1) >= time(0) + 2, "Retry-After was not honoured");
 }
 
@@ -73,12 +53,8 @@ async fn https_needs_a_trusted_certificate_and_credentials_in_the_url_become_a_h
     let id = outbox.insert("payload = '{}'").await;
 
     let stranger = FakeWebhook::start_with_tls();
-    let trusting = |hook: &FakeWebhook| {
-        command.clone().set(
-            "webhooks.default.ca_file",
-            hook.ca_file().unwrap().display(),
-        )
-    };
+    let trusting =
+        |hook: &FakeWebhook| command.clone().set("webhooks.default.ca_file", hook.ca_file().unwrap().display());
     let relay = trusting(&stranger).start().await;
     let state = outbox.wait_for_error(id, "TRANSPORT").await;
     relay.terminate().await;
@@ -87,10 +63,7 @@ async fn https_needs_a_trusted_certificate_and_credentials_in_the_url_become_a_h
 
     let _relay = trusting(&hook).start().await;
     let request = &hook.wait_for_requests(1).await[0];
-    assert_eq!(
-        request.header("authorization"),
-        Some("Basic dXNlcjpoaWRkZW4=")
-    );
+    assert_eq!(request.header("authorization"), Some("Basic dXNlcjpoaWRkZW4="));
     assert_eq!(request.uri.path_and_query().unwrap(), "/in?key=hidden");
     assert!(is_signed_with(SECRET, request));
 }
@@ -127,22 +100,13 @@ async fn each_status_has_its_documented_effect() {
 
     for (reply, status, retries, code, pauses) in cases {
         let name = format!("gives{reply}");
-        let id = outbox
-            .insert(&format!("payload = '{reply}', destination = '{name}'"))
-            .await;
+        let id = outbox.insert(&format!("payload = '{reply}', destination = '{name}'")).await;
         relay.wait_for_log(&format!("dispatched row={id} ")).await;
 
         let state = outbox.state(id).await;
-        let seen = (
-            state.status.as_str(),
-            state.retry_count,
-            state.last_error.split(':').next().unwrap(),
-        );
+        let seen = (state.status.as_str(), state.retry_count, state.last_error.split(':').next().unwrap());
         assert_eq!(seen, (status, retries, code), "{reply}");
-        let paused = relay
-            .metrics()
-            .await
-            .get("destination_paused", &[("destination", &name)]);
+        let paused = relay.metrics().await.get("destination_paused", &[("destination", &name)]);
         assert_eq!(paused, Some(f64::from(pauses)), "{reply}");
     }
     assert!(elsewhere.requests().is_empty(), "a redirect was followed");
@@ -163,50 +127,26 @@ async fn rows_go_to_the_destination_that_they_name() {
 
         outbox.wait_for_count("status = 'SENT'", 5).await;
         assert_eq!(outbox.bodies(), ["a", "a"]);
-        assert_eq!(
-            audit
-                .requests()
-                .iter()
-                .map(|request| body(request))
-                .collect::<Vec<_>>(),
-            ["b", "b"]
-        );
+        assert_eq!(audit.requests().iter().map(|request| body(request)).collect::<Vec<_>>(), ["b", "b"]);
         let push = fcm.wait_for_request(5).await;
-        assert_eq!(
-            (&*push.token, &*push.data["title"], &*push.data["count"]),
-            ("token-1", "c", "2")
-        );
+        assert_eq!((&*push.token, &*push.data["title"], &*push.data["count"]), ("token-1", "c", "2"));
     }
 }
 
 #[tokio::test]
 async fn a_dead_and_a_silent_destination_hold_up_no_other() {
     for binlog in [true, false] {
-        let (outbox, silent, closed) = (
-            Outbox::new().await,
-            FakeWebhook::start(),
-            ReservedPort::find(),
-        );
+        let (outbox, silent, closed) = (Outbox::new().await, FakeWebhook::start(), ReservedPort::find());
         silent.always(Reply::hang());
         let command = with_webhook(outbox.relay(), "silent", &silent.url());
         let command = with_webhook(command, "dead", &format!("http://{}", closed.address()));
-        let command = command
-            .set("dispatch.max_in_flight", 16)
-            .set("dispatch.timeout", "10m")
-            .set("dispatch.lease", "20m");
+        let command =
+            command.set("dispatch.max_in_flight", 16).set("dispatch.timeout", "10m").set("dispatch.lease", "20m");
         let command = command.set("poller.interval", if binlog { "10m" } else { "100ms" });
         let relay = command.set("binlog.enabled", binlog).start().await;
-        outbox
-            .insert_many(
-                12_000,
-                "payload, destination",
-                "n, IF(n MOD 2, 'silent', 'dead')",
-            )
-            .await;
+        outbox.insert_many(12_000, "payload, destination", "n, IF(n MOD 2, 'silent', 'dead')").await;
         eventually("the silent one is full", async || silent.in_flight() >= 14).await;
-        relay
-            .wait_for_metric("destination_paused", &[("destination", "dead")], 1.0)
-            .await;
+        relay.wait_for_metric("destination_paused", &[("destination", "dead")], 1.0).await;
 
         outbox.insert_many(100, "payload", "n").await;
 
@@ -222,9 +162,7 @@ async fn a_row_for_an_unknown_destination_waits_for_it_and_a_url_in_a_row_is_onl
     let relay = outbox.relay().start().await;
 
     let unknown = outbox.insert("payload = 'a', destination = 'later'").await;
-    let url = outbox
-        .insert(&format!("payload = 'b', destination = '{}'", later.url()))
-        .await;
+    let url = outbox.insert(&format!("payload = 'b', destination = '{}'", later.url())).await;
     let ordinary = outbox.insert("payload = 'c'").await;
 
     outbox.wait_for_status(ordinary, "SENT").await;
@@ -233,9 +171,7 @@ async fn a_row_for_an_unknown_destination_waits_for_it_and_a_url_in_a_row_is_onl
         assert_eq!((state.status.as_str(), state.retry_count), ("PENDING", 0));
     }
     relay.terminate().await;
-    let _relay = with_webhook(outbox.relay(), "later", &later.url())
-        .start()
-        .await;
+    let _relay = with_webhook(outbox.relay(), "later", &later.url()).start().await;
     outbox.wait_for_status(unknown, "SENT").await;
     assert_eq!(later.requests().len(), 1);
     assert_eq!(outbox.bodies(), ["c"]);
@@ -246,17 +182,9 @@ async fn an_oversized_payload_fails_alone() {
     let outbox = Outbox::new().await;
     let _relay = outbox.relay().start().await;
 
-    outbox
-        .insert_many(2, "payload", "REPEAT('x', IF(n, 1000000, 1100000))")
-        .await;
+    outbox.insert_many(2, "payload", "REPEAT('x', IF(n, 1000000, 1100000))").await;
 
-    assert!(
-        outbox
-            .wait_for_status(1, "FAILED")
-            .await
-            .last_error
-            .contains("message.max_bytes")
-    );
+    assert!(outbox.wait_for_status(1, "FAILED").await.last_error.contains("message.max_bytes"));
     outbox.wait_for_status(2, "SENT").await;
     assert_eq!(outbox.hook.requests()[0].body.len(), 1_000_000);
 }
@@ -264,33 +192,17 @@ async fn an_oversized_payload_fails_alone() {
 #[tokio::test]
 async fn a_bad_webhook_setting_stops_the_start_without_showing_a_secret() {
     let outbox = Outbox::new().await;
-    let with = |key: &str, value: &str| {
-        outbox
-            .relay()
-            .set(&format!("webhooks.default.{key}"), value)
-    };
+    let with = |key: &str, value: &str| outbox.relay().set(&format!("webhooks.default.{key}"), value);
     let cases = [
-        (
-            outbox.relay().unset("webhooks.default.url"),
-            "webhooks.default.url is not set",
-        ),
-        (
-            with("url", "ftp://hidden@127.0.0.1/"),
-            "must start with https://",
-        ),
+        (outbox.relay().unset("webhooks.default.url"), "webhooks.default.url is not set"),
+        (with("url", "ftp://hidden@127.0.0.1/"), "must start with https://"),
         (with("secrets", "[]"), "webhooks.default.secrets is empty"),
         (with("secrets", r#"["hidden"]"#), "`whsec_` and base64"),
         (with("secrets", "whsec_hidden"), "expected a list"),
-        (
-            outbox.relay().set("dispatch.destination", "other"),
-            "one of default",
-        ),
+        (outbox.relay().set("dispatch.destination", "other"), "one of default"),
     ];
     for (command, reason) in cases {
         let error = refusal(&command).await;
-        assert!(
-            error.contains(reason) && !error.contains("hidden"),
-            "{error}"
-        );
+        assert!(error.contains(reason) && !error.contains("hidden"), "{error}");
     }
 }

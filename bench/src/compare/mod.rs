@@ -58,12 +58,7 @@ pub struct Options {
     #[serde(skip)]
     perf: Option<PathBuf>,
     /// Adds an option to `perf record`, such as -g; repeatable
-    #[arg(
-        long = "perf-option",
-        value_name = "OPTION",
-        allow_hyphen_values = true,
-        requires = "perf"
-    )]
+    #[arg(long = "perf-option", value_name = "OPTION", allow_hyphen_values = true, requires = "perf")]
     #[serde(skip)]
     perf_options: Vec<String>,
 }
@@ -124,10 +119,7 @@ impl Contender {
 type Medians = BTreeMap<Contender, Figures>;
 
 pub async fn run(lab: &Lab, options: &Options) -> Result<()> {
-    let needs_peer = options
-        .contenders
-        .iter()
-        .any(|contender| contender.peer_settings().is_some());
+    let needs_peer = options.contenders.iter().any(|contender| contender.peer_settings().is_some());
     let peer = needs_peer.then(Installation::prepare).transpose()?;
     let server = lab.server(Mysql::dedicated()).await?;
 
@@ -137,87 +129,54 @@ pub async fn run(lab: &Lab, options: &Options) -> Result<()> {
         for &contender in &order {
             let mut stage = Stage::new(lab, &server, contender.setup()).await;
             if let Some((settings, peer)) = contender.peer_settings().zip(peer.as_ref()) {
-                let fcm = stage
-                    .receiver
-                    .as_fcm()
-                    .context("Debezium sends only to FCM")?;
+                let fcm = stage.receiver.as_fcm().context("Debezium sends only to FCM")?;
                 stage.add_sender(peer.start(settings, &stage.outbox.db, fcm).await?);
             } else {
                 stage.start_relay().await;
             }
             let figures = measure(&stage, contender, options).await?;
             stage.finish().await;
-            let summary: Vec<String> = figures
-                .iter()
-                .map(|(metric, value)| format!("{} {}", metric.heading(), Rounded(*value)))
-                .collect();
-            eprintln!(
-                "Round {round}, {}: {}",
-                contender.label(),
-                summary.join("; ")
-            );
+            let summary: Vec<String> =
+                figures.iter().map(|(metric, value)| format!("{} {}", metric.heading(), Rounded(*value))).collect();
+            eprintln!("Round {round}, {}: {}", contender.label(), summary.join("; "));
             runs.entry(contender).or_default().push(figures);
         }
         // No contender always has the same one before it.
         order.reverse();
     }
 
-    let medians: Medians = runs
-        .iter()
-        .map(|(contender, runs)| (*contender, figures::medians(runs)))
-        .collect();
-    let cases: Vec<Case> = medians
-        .iter()
-        .map(|(contender, figures)| Case::new(contender.label(), [figures.clone()]))
-        .collect();
+    let medians: Medians = runs.iter().map(|(contender, runs)| (*contender, figures::medians(runs))).collect();
+    let cases: Vec<Case> =
+        medians.iter().map(|(contender, figures)| Case::new(contender.label(), [figures.clone()])).collect();
     let verdicts = targets::judge(&medians);
-    println!(
-        "Every row arrived exactly once. MySQL {}, medians of {}.\n",
-        server.version(),
-        options.rounds
-    );
-    println!(
-        "{}\n",
-        figures::table(&cases, |metric| HEADLINE.contains(&metric))
-    );
+    println!("Every row arrived exactly once. MySQL {}, medians of {}.\n", server.version(), options.rounds);
+    println!("{}\n", figures::table(&cases, |metric| HEADLINE.contains(&metric)));
     if !verdicts.is_empty() {
         println!("{}\n", targets::table(&verdicts));
     }
     warn_of_cold_jit(&medians);
     let conditions = lab.conditions(server.version());
-    let results = json!({"conditions": conditions, "options": options, "medians": medians, "targets": verdicts, "runs": runs});
+    let results =
+        json!({"conditions": conditions, "options": options, "medians": medians, "targets": verdicts, "runs": runs});
     lab.save("compare.json", &format!("{results:#}\n"))?;
     lab.save("compare.svg", &plot::svg(&medians))
 }
 
 async fn measure(stage: &Stage, contender: Contender, options: &Options) -> Result<Figures> {
     let shape = Shape::default();
-    let measures_latency = options
-        .only
-        .map_or(!contender.is_variant(), |part| part == Part::Latency);
-    for _ in 0..if contender.is_variant() {
-        1
-    } else {
-        WARM_UP_DRAINS
-    } {
-        stage
-            .drain(options.warm_up.get().div_ceil(WARM_UP_DRAINS), shape)
-            .await;
+    let measures_latency = options.only.map_or(!contender.is_variant(), |part| part == Part::Latency);
+    for _ in 0..if contender.is_variant() { 1 } else { WARM_UP_DRAINS } {
+        stage.drain(options.warm_up.get().div_ceil(WARM_UP_DRAINS), shape).await;
     }
 
     let mut figures = Figures::new();
     if measures_latency {
-        stage
-            .warm_up_with_commits(options.warm_up.get().div_ceil(WARM_UP_ROWS_PER_COMMIT))
-            .await;
+        stage.warm_up_with_commits(options.warm_up.get().div_ceil(WARM_UP_ROWS_PER_COMMIT)).await;
         figures.extend(stage.latency(options.commits.get(), shape).await);
     }
     if options.only != Some(Part::Latency) {
         let backlog = stage.prepare_backlog(options.rows.get(), shape).await;
-        let profiled = stage
-            .sender_pids()
-            .next()
-            .filter(|_| contender.peer_settings().is_none());
+        let profiled = stage.sender_pids().next().filter(|_| contender.peer_settings().is_none());
         let recording = match profiled.zip(options.perf.as_ref()) {
             Some((pid, file)) => Some(Recording::start(pid, file, &options.perf_options).await?),
             None => None,
@@ -232,9 +191,7 @@ async fn measure(stage: &Stage, contender: Contender, options: &Options) -> Resu
 
 fn warn_of_cold_jit(medians: &Medians) {
     for (contender, figures) in medians {
-        let share = figures
-            .get(&Metric::JitCpuUsPerRow)
-            .map(|jit| 100.0 * jit / figures[&Metric::OwnCpuUsPerRow]);
+        let share = figures.get(&Metric::JitCpuUsPerRow).map(|jit| 100.0 * jit / figures[&Metric::OwnCpuUsPerRow]);
         if let Some(share) = share.filter(|share| *share > WARM_JIT_PERCENT) {
             println!(
                 "{}: the JIT still took {share:.0} % of its CPU in the drain. Raise --warm-up.\n",

@@ -15,33 +15,18 @@ type Bars = Vec<(Contender, f64)>;
 
 pub(super) fn svg(medians: &Medians) -> String {
     let bars = |metric| -> Bars {
-        medians
-            .iter()
-            .filter_map(|(contender, figures)| Some((*contender, *figures.get(&metric)?)))
-            .collect()
+        medians.iter().filter_map(|(contender, figures)| Some((*contender, *figures.get(&metric)?))).collect()
     };
-    let panels: Vec<(Metric, Bars)> = HEADLINE
-        .into_iter()
-        .map(|metric| (metric, bars(metric)))
-        .filter(|(_, bars)| !bars.is_empty())
-        .collect();
+    let panels: Vec<(Metric, Bars)> =
+        HEADLINE.into_iter().map(|metric| (metric, bars(metric))).filter(|(_, bars)| !bars.is_empty()).collect();
 
     let (mut body, mut height) = (String::new(), 0);
     for row in panels.chunks(COLUMNS) {
         for (column, (metric, bars)) in row.iter().enumerate() {
             let left = column * PANEL_WIDTH;
-            body += &format!(
-                "<g transform='translate({left} {height})'>\n{}</g>\n",
-                panel(*metric, bars)
-            );
+            body += &format!("<g transform='translate({left} {height})'>\n{}</g>\n", panel(*metric, bars));
         }
-        height += (row
-            .iter()
-            .map(|(_, bars)| bars.len())
-            .max()
-            .unwrap_or_default()
-            + 2)
-            * LINE_HEIGHT;
+        height += (row.iter().map(|(_, bars)| bars.len()).max().unwrap_or_default() + 2) * LINE_HEIGHT;
     }
     let (width, height) = (COLUMNS * PANEL_WIDTH, height + LINE_HEIGHT / 2);
     format!(
@@ -58,11 +43,7 @@ fn panel(metric: Metric, bars: &Bars) -> String {
         [.., next, longest] if longest > next * OUTLIER && values.len() > 2 => next * 1.5,
         _ => values[values.len() - 1],
     };
-    let better = if metric == Metric::RowsPerSecond {
-        "more"
-    } else {
-        "less"
-    };
+    let better = if metric == Metric::RowsPerSecond { "more" } else { "less" };
     let mut svg = format!(
         "<text x='12' y='26' font-weight='bold'>{} <tspan font-weight='normal' fill='#656d76'>({better} is better)</tspan></text>\n",
         metric.heading()
@@ -70,11 +51,7 @@ fn panel(metric: Metric, bars: &Bars) -> String {
     for (line, (contender, value)) in bars.iter().enumerate() {
         let top = 36 + line * LINE_HEIGHT;
         let (baseline, length) = (top + 12, (value / full_scale).min(1.0) * LONGEST_BAR);
-        let colour = if contender.peer_settings().is_some() {
-            "#9aa4af"
-        } else {
-            "#0969da"
-        };
+        let colour = if contender.peer_settings().is_some() { "#9aa4af" } else { "#0969da" };
         svg += &format!(
             "<text x='{}' y='{baseline}' text-anchor='end'>{}</text>\
              <rect x='{LABEL_WIDTH}' y='{top}' width='{length:.1}' height='16' fill='{colour}'/>\

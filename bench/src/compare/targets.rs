@@ -22,24 +22,9 @@ const TARGETS: [(Metric, Contender, Contender, Bound); 8] = [
     (Metric::RowsPerSecond, Relay, Debezium, Bound::AtLeast(1.3)),
     (Metric::OwnCpuUsPerRow, Relay, Debezium, Bound::AtMost(0.5)),
     (Metric::PeakMemoryMb, Relay, Debezium, Bound::AtMost(0.125)),
-    (
-        Metric::RowsPerSecond,
-        RelayOwnFcm,
-        Debezium,
-        Bound::AtLeast(2.0),
-    ),
-    (
-        Metric::RowsPerSecond,
-        RelayOwnWebhook,
-        Debezium,
-        Bound::AtLeast(2.0),
-    ),
-    (
-        Metric::RowsPerSecond,
-        RelayHttp2,
-        Relay,
-        Bound::AtLeast(0.8),
-    ),
+    (Metric::RowsPerSecond, RelayOwnFcm, Debezium, Bound::AtLeast(2.0)),
+    (Metric::RowsPerSecond, RelayOwnWebhook, Debezium, Bound::AtLeast(2.0)),
+    (Metric::RowsPerSecond, RelayHttp2, Relay, Bound::AtLeast(0.8)),
 ];
 
 #[derive(Serialize)]
@@ -61,14 +46,7 @@ pub(super) fn judge(medians: &Medians) -> Vec<Verdict> {
             Bound::AtMost(limit) => ratio <= limit,
             Bound::AtLeast(limit) => ratio >= limit,
         };
-        Some(Verdict {
-            metric,
-            contender,
-            against,
-            ratio,
-            target,
-            met,
-        })
+        Some(Verdict { metric, contender, against, ratio, target, met })
     };
     TARGETS.into_iter().filter_map(verdict).collect()
 }

@@ -27,9 +27,7 @@ impl Ledger {
         let (example, _) = surplus.first_key_value()?;
         let missing = surplus.values().filter(|count| **count < 0).count();
         let extra = surplus.len() - missing;
-        Some(format!(
-            "{missing} rows never arrived and {extra} arrived too often; the first of them is {example}"
-        ))
+        Some(format!("{missing} rows never arrived and {extra} arrived too often; the first of them is {example}"))
     }
 }
 
@@ -38,18 +36,8 @@ mod tests {
     use super::*;
 
     fn fault_after(ids: &[u64]) -> Option<String> {
-        let accepted = ids
-            .iter()
-            .map(|&id| Arrival {
-                id,
-                at: Instant::now(),
-            })
-            .collect();
-        Ledger {
-            requests: ids.len(),
-            accepted,
-        }
-        .fault(&[1, 2, 3])
+        let accepted = ids.iter().map(|&id| Arrival { id, at: Instant::now() }).collect();
+        Ledger { requests: ids.len(), accepted }.fault(&[1, 2, 3])
     }
 
     #[test]
@@ -59,11 +47,7 @@ mod tests {
 
     #[test]
     fn a_duplicate_does_not_make_up_for_a_lost_row() {
-        assert!(
-            fault_after(&[1, 3, 3])
-                .unwrap()
-                .starts_with("1 rows never arrived and 1 arrived too often")
-        );
+        assert!(fault_after(&[1, 3, 3]).unwrap().starts_with("1 rows never arrived and 1 arrived too often"));
     }
 
     #[test]

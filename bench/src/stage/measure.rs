@@ -40,21 +40,11 @@ impl Stage {
     /// From sending each COMMIT to its row's arrival, at 200 commits a second.
     pub async fn latency(&self, commits: u64, shape: Shape) -> Figures {
         self.wait_until_quiet().await;
-        let Commits {
-            commit_sent,
-            mut figures,
-        } = self.commit_steadily(commits, shape).await;
+        let Commits { commit_sent, mut figures } = self.commit_steadily(commits, shape).await;
         self.expect(commit_sent.keys().copied()).await;
         let ledger = self.receiver.ledger();
-        let delays = ledger
-            .accepted
-            .iter()
-            .filter_map(|arrival| Some(arrival.at - *commit_sent.get(&arrival.id)?));
-        figures.extend(p50_and_p99(
-            delays,
-            Metric::LatencyP50Ms,
-            Metric::LatencyP99Ms,
-        ));
+        let delays = ledger.accepted.iter().filter_map(|arrival| Some(arrival.at - *commit_sent.get(&arrival.id)?));
+        figures.extend(p50_and_p99(delays, Metric::LatencyP50Ms, Metric::LatencyP99Ms));
         figures
     }
 
@@ -78,39 +68,24 @@ impl Stage {
             execute(&mut conn, "COMMIT").await;
             durations.push(begun.elapsed());
         }
-        let mut figures = p50_and_p99(
-            durations,
-            Metric::TransactionP50Ms,
-            Metric::TransactionP99Ms,
-        );
-        figures.insert(
-            Metric::CommitsPerSecond,
-            commits as f64 / started.elapsed().as_secs_f64(),
-        );
-        Commits {
-            commit_sent,
-            figures,
-        }
+        let mut figures = p50_and_p99(durations, Metric::TransactionP50Ms, Metric::TransactionP99Ms);
+        figures.insert(Metric::CommitsPerSecond, commits as f64 / started.elapsed().as_secs_f64());
+        Commits { commit_sent, figures }
     }
 
     /// Runs the path of small batches without pauses, for a JIT's sake.
     pub async fn warm_up_with_commits(&self, commits: u64) {
-        let commits = self
-            .commit_singly(commits, Duration::ZERO, Shape::default())
-            .await;
+        let commits = self.commit_singly(commits, Duration::ZERO, Shape::default()).await;
         self.expect(commits.ids()).await;
     }
 
     pub async fn drain(&self, rows: u64, shape: Shape) -> Figures {
-        self.commit_and_drain(self.prepare_backlog(rows, shape).await)
-            .await
+        self.commit_and_drain(self.prepare_backlog(rows, shape).await).await
     }
 
     /// Open transactions let a backlog appear at once before a running sender, with the cost of writing it left out.
     pub async fn prepare_backlog(&self, rows: u64, shape: Shape) -> Uncommitted {
-        self.outbox
-            .write_uncommitted(rows, BACKLOG_TRANSACTIONS, shape)
-            .await
+        self.outbox.write_uncommitted(rows, BACKLOG_TRANSACTIONS, shape).await
     }
 
     /// From the first COMMIT until every row is SENT.
@@ -133,22 +108,15 @@ impl Stage {
         let rows = (ids.end - ids.start) as f64;
         let after = self.wait_until_sent(ids.collect()).await;
         let seconds = (after.at - before.at).as_secs_f64();
-        let per_row = |cpu: fn(&Reading) -> Duration| {
-            cpu(&after).saturating_sub(cpu(&before)).as_secs_f64() * 1e6 / rows
-        };
+        let per_row =
+            |cpu: fn(&Reading) -> Duration| cpu(&after).saturating_sub(cpu(&before)).as_secs_f64() * 1e6 / rows;
         let mut figures = self.peak_memory();
         figures.extend([
             (Metric::RowsPerSecond, rows / seconds),
             (Metric::DrainSeconds, seconds),
             (Metric::OwnCpuUsPerRow, per_row(|reading| reading.own_cpu)),
-            (
-                Metric::MysqlCpuUsPerRow,
-                per_row(|reading| reading.mysql_cpu),
-            ),
-            (
-                Metric::ReceiverCpuUsPerRow,
-                per_row(|reading| reading.receiver_cpu),
-            ),
+            (Metric::MysqlCpuUsPerRow, per_row(|reading| reading.mysql_cpu)),
+            (Metric::ReceiverCpuUsPerRow, per_row(|reading| reading.receiver_cpu)),
         ]);
         if !after.jit_cpu.is_zero() {
             figures.insert(Metric::JitCpuUsPerRow, per_row(|reading| reading.jit_cpu));
@@ -158,21 +126,11 @@ impl Stage {
 
     /// Of all senders together.
     pub fn peak_memory(&self) -> Figures {
-        [(
-            Metric::PeakMemoryMb,
-            self.sender_pids().map(peak_megabytes).sum(),
-        )]
-        .into()
+        [(Metric::PeakMemoryMb, self.sender_pids().map(peak_megabytes).sum())].into()
     }
 
     pub async fn idle(&self, time: Duration) -> Figures {
-        let questions = async || {
-            self.outbox
-                .db
-                .value::<(String, u64)>("SHOW GLOBAL STATUS LIKE 'Questions'")
-                .await
-                .1
-        };
+        let questions = async || self.outbox.db.value::<(String, u64)>("SHOW GLOBAL STATUS LIKE 'Questions'").await.1;
         self.wait_until_quiet().await;
         let (questions_before, before) = (questions().await, self.read());
         sleep(time).await;
@@ -181,18 +139,9 @@ impl Stage {
         let queries = questions().await - questions_before - 1;
         let elapsed = after.at - before.at;
         Figures::from([
-            (
-                Metric::IdleOwnCpuPercent,
-                (after.own_cpu - before.own_cpu).div_duration_f64(elapsed) * 100.0,
-            ),
-            (
-                Metric::IdleMysqlCpuPercent,
-                (after.mysql_cpu - before.mysql_cpu).div_duration_f64(elapsed) * 100.0,
-            ),
-            (
-                Metric::IdleQueriesPerSecond,
-                queries as f64 / elapsed.as_secs_f64(),
-            ),
+            (Metric::IdleOwnCpuPercent, (after.own_cpu - before.own_cpu).div_duration_f64(elapsed) * 100.0),
+            (Metric::IdleMysqlCpuPercent, (after.mysql_cpu - before.mysql_cpu).div_duration_f64(elapsed) * 100.0),
+            (Metric::IdleQueriesPerSecond, queries as f64 / elapsed.as_secs_f64()),
         ])
     }
 
@@ -209,26 +158,17 @@ impl Stage {
         let accepted = || self.receiver.ledger().accepted.len();
         let mut progress = (accepted(), Instant::now());
         while progress.0 < expected {
-            self.look_again(progress.1, "rows to arrive", expected - progress.0)
-                .await;
+            self.look_again(progress.1, "rows to arrive", expected - progress.0).await;
             if accepted() > progress.0 {
                 progress = (accepted(), Instant::now());
             }
         }
 
-        let mut watched: Vec<u64> = self
-            .receiver
-            .ledger()
-            .accepted
-            .iter()
-            .rev()
-            .take(WATCHED_ROWS)
-            .map(|arrival| arrival.id)
-            .collect();
+        let mut watched: Vec<u64> =
+            self.receiver.ledger().accepted.iter().rev().take(WATCHED_ROWS).map(|arrival| arrival.id).collect();
         loop {
             while let unsent @ 1.. = self.outbox.unsent_among(&watched).await.len() {
-                self.look_again(progress.1, "or more rows to be SENT", unsent)
-                    .await;
+                self.look_again(progress.1, "or more rows to be SENT", unsent).await;
             }
             let reading = self.read();
             watched = self.outbox.unsent_among(&ids).await;
@@ -241,16 +181,9 @@ impl Stage {
 
     async fn look_again(&self, last_progress: Instant, awaited: &str, count: usize) {
         for sender in &self.senders {
-            assert_eq!(
-                sender.exit_status(),
-                None,
-                "a sender ended, with {count} {awaited}"
-            );
+            assert_eq!(sender.exit_status(), None, "a sender ended, with {count} {awaited}");
         }
-        assert!(
-            last_progress.elapsed() < PATIENCE,
-            "waited {PATIENCE:?} in vain for {count} {awaited}"
-        );
+        assert!(last_progress.elapsed() < PATIENCE, "waited {PATIENCE:?} in vain for {count} {awaited}");
         sleep(LOOK_INTERVAL).await;
     }
 

@@ -57,23 +57,12 @@ impl Stage {
             Setup::Rental | Setup::RentalOverHttp2 => Outbox::rental(server).await,
             Setup::OwnTableToFcm | Setup::OwnTableToWebhook => {
                 let outbox = Outbox::own(server).await;
-                command
-                    .clone()
-                    .database(&outbox.db)
-                    .output(&["migrate"])
-                    .await
-                    .expect_success();
+                command.clone().database(&outbox.db).output(&["migrate"]).await.expect_success();
                 outbox
             }
         };
         let command = command.database(&outbox.db);
-        Self {
-            outbox,
-            receiver,
-            command,
-            senders: Vec::new(),
-            expected: RefCell::default(),
-        }
+        Self { outbox, receiver, command, senders: Vec::new(), expected: RefCell::default() }
     }
 
     /// Overrides a key for the relays started from now on.
@@ -106,20 +95,10 @@ impl Stage {
             panic!("{fault}");
         }
         let refusal = self.receiver.as_fcm().and_then(|fcm| fcm.refusals().pop());
-        assert!(
-            refusal.is_none(),
-            "the fake FCM refused a request: {refusal:?}"
-        );
+        assert!(refusal.is_none(), "the fake FCM refused a request: {refusal:?}");
         let unsent = self.outbox.unsent_among(&expected).await;
-        assert!(
-            unsent.is_empty(),
-            "{} rows arrived but are not SENT, such as {}",
-            unsent.len(),
-            unsent[0]
-        );
+        assert!(unsent.is_empty(), "{} rows arrived but are not SENT, such as {}", unsent.len(), unsent[0]);
         let db = &self.outbox.db;
-        db.server()
-            .execute(&format!("DROP DATABASE {}", db.name()))
-            .await;
+        db.server().execute(&format!("DROP DATABASE {}", db.name())).await;
     }
 }

@@ -63,11 +63,7 @@ impl Outbox {
     pub async fn rental(server: &Mysql) -> Self {
         let db = RentalDb::on(server).await;
         db.add_members(RECIPIENTS as usize).await;
-        db.execute(&format!(
-            "UPDATE member SET fcm_token = {}",
-            token("member_id")
-        ))
-        .await;
+        db.execute(&format!("UPDATE member SET fcm_token = {}", token("member_id"))).await;
         Self::with_helper_tables(Database::clone(&db), Table::Rental).await
     }
 
@@ -92,11 +88,7 @@ impl Outbox {
             numbers.join(",")
         ))
         .await;
-        Self {
-            db,
-            table,
-            next_id: Cell::new(1),
-        }
+        Self { db, table, next_id: Cell::new(1) }
     }
 
     fn next_ids(&self, count: u64) -> Ids {
@@ -109,10 +101,8 @@ impl Outbox {
         let ids = self.next_ids(rows);
         execute(conn, "BEGIN").await;
         for others in pieces(0..rows * shape.other_rows, ROWS_PER_STATEMENT) {
-            let insert = format!(
-                "INSERT INTO audit (entry, created_at) SELECT SHA2(id, 384), NOW(6) FROM {}",
-                series(&others)
-            );
+            let insert =
+                format!("INSERT INTO audit (entry, created_at) SELECT SHA2(id, 384), NOW(6) FROM {}", series(&others));
             execute(conn, &insert).await;
         }
         for piece in pieces(ids.clone(), ROWS_PER_STATEMENT) {
@@ -123,49 +113,31 @@ impl Outbox {
         ids
     }
 
-    pub async fn write_uncommitted(
-        &self,
-        rows: u64,
-        transactions: u64,
-        shape: Shape,
-    ) -> Uncommitted {
+    pub async fn write_uncommitted(&self, rows: u64, transactions: u64, shape: Shape) -> Uncommitted {
         let first = self.next_id.get();
         let mut open = Vec::new();
         for piece in pieces(0..rows, rows.div_ceil(transactions)) {
             let mut conn = self.db.conn().await;
-            self.begin_with(&mut conn, piece.end - piece.start, shape)
-                .await;
+            self.begin_with(&mut conn, piece.end - piece.start, shape).await;
             open.push(conn);
         }
-        Uncommitted {
-            ids: first..first + rows,
-            transactions: open,
-        }
+        Uncommitted { ids: first..first + rows, transactions: open }
     }
 
     /// Commits new rows as fast as can be, and past the binlog. For a table that no sender watches yet.
     pub async fn fill(&self, rows: u64, shape: Shape) -> Ids {
-        self.fill_with(self.next_ids(rows), |piece| self.new_rows(piece, shape))
-            .await
+        self.fill_with(self.next_ids(rows), |piece| self.new_rows(piece, shape)).await
     }
 
     /// Fills an empty table with a week's finished rows. The oldest hundredth is past its seven days of retention.
     pub async fn fill_finished(&self, rows: u64) -> Ids {
-        let age = format!(
-            "INTERVAL IF(id <= {rows} / 100, 8, 6 * (1 - id / {rows}.00000)) * 86400 + 3600 SECOND"
-        );
+        let age = format!("INTERVAL IF(id <= {rows} / 100, 8, 6 * (1 - id / {rows}.00000)) * 86400 + 3600 SECOND");
         let failed = format!("id % {FAILED_EVERY} = 0");
-        let (status, error) = (
-            format!("IF({failed}, 'FAILED', 'SENT')"),
-            format!("IF({failed}, 'UNAVAILABLE', NULL)"),
-        );
+        let (status, error) = (format!("IF({failed}, 'FAILED', 'SENT')"), format!("IF({failed}, 'UNAVAILABLE', NULL)"));
         let ids = self.next_ids(rows);
         if self.table == Table::Rental {
             // A hundred rows to a notification keep the fill short.
-            self.fill_with(1..rows.div_ceil(100) + 1, |piece| {
-                vec![notifications(piece)]
-            })
-            .await;
+            self.fill_with(1..rows.div_ceil(100) + 1, |piece| vec![notifications(piece)]).await;
         }
         let insert = |piece: &Ids| {
             let (series, recipient) = (series(piece), recipient());
@@ -213,12 +185,9 @@ impl Outbox {
             ],
             Table::Own => {
                 let null = || "NULL".to_owned();
-                let key = shape.keys.map_or_else(null, |keys| {
-                    format!("CONCAT('account-{keys}-', id % {keys})")
-                });
-                let deliver_at = shape
-                    .deliver_in_seconds
-                    .map_or_else(null, |wait| format!("NOW(6) + INTERVAL {wait} SECOND"));
+                let key = shape.keys.map_or_else(null, |keys| format!("CONCAT('account-{keys}-', id % {keys})"));
+                let deliver_at =
+                    shape.deliver_in_seconds.map_or_else(null, |wait| format!("NOW(6) + INTERVAL {wait} SECOND"));
                 vec![format!(
                     "INSERT INTO outbox (id, kind, recipient, payload, ordering_key, deliver_at)
                      SELECT id, 'MONEY_RECEIVED', {recipient}, {}, {key}, {deliver_at} FROM {series}",
@@ -230,11 +199,7 @@ impl Outbox {
 
     fn names(&self) -> (&'static str, &'static str, &'static str) {
         match self.table {
-            Table::Rental => (
-                "notification_push_outbox",
-                "notification_push_outbox_id",
-                "delivery_status",
-            ),
+            Table::Rental => ("notification_push_outbox", "notification_push_outbox_id", "delivery_status"),
             Table::Own => ("outbox", "id", "status"),
         }
     }
@@ -245,45 +210,30 @@ impl Outbox {
         let mut ids = ids.to_vec();
         ids.sort_unstable();
         let runs = ids.chunk_by(|a, b| a + 1 == *b);
-        let ranges: String = runs
-            .map(|run| format!(" OR {id} BETWEEN {} AND {}", run[0], run[run.len() - 1]))
-            .collect();
-        let select = format!(
-            "SELECT {id} FROM {table} FORCE INDEX (PRIMARY) WHERE {status} <> 'SENT' AND (FALSE{ranges})"
-        );
+        let ranges: String =
+            runs.map(|run| format!(" OR {id} BETWEEN {} AND {}", run[0], run[run.len() - 1])).collect();
+        let select =
+            format!("SELECT {id} FROM {table} FORCE INDEX (PRIMARY) WHERE {status} <> 'SENT' AND (FALSE{ranges})");
         self.db.query(&select).await
     }
 
     pub async fn count(&self, ids: &Ids) -> u64 {
         let (table, id, _) = self.names();
-        self.db
-            .value(&format!(
-                "SELECT COUNT(*) FROM {table} WHERE {id} >= {} AND {id} < {}",
-                ids.start, ids.end
-            ))
-            .await
+        self.db.value(&format!("SELECT COUNT(*) FROM {table} WHERE {id} >= {} AND {id} < {}", ids.start, ids.end)).await
     }
 }
 
 pub async fn execute(conn: &mut Conn, sql: &str) {
-    conn.query_drop(sql)
-        .await
-        .unwrap_or_else(|error| panic!("{sql}: {error}"));
+    conn.query_drop(sql).await.unwrap_or_else(|error| panic!("{sql}: {error}"));
 }
 
 fn pieces(ids: Ids, size: u64) -> impl Iterator<Item = Ids> {
-    ids.clone()
-        .step_by(size as usize)
-        .map(move |first| first..ids.end.min(first + size))
+    ids.clone().step_by(size as usize).map(move |first| first..ids.end.min(first + size))
 }
 
 /// A derived table with the column `id`, of at most [`ROWS_PER_STATEMENT`] rows.
 fn series(ids: &Ids) -> String {
-    format!(
-        "(SELECT {} + n AS id FROM numbers WHERE n < {}) series",
-        ids.start,
-        ids.end - ids.start
-    )
+    format!("(SELECT {} + n AS id FROM numbers WHERE n < {}) series", ids.start, ids.end - ids.start)
 }
 
 /// Neighbouring rows go to recipients who are far apart.

@@ -52,22 +52,12 @@ impl Receiver {
         let shared = state.clone();
         fcm.script(move |request| {
             let mut state = shared.lock();
-            if let Some((receipts, receipt)) =
-                state.receipts.as_ref().zip(request.data.get("receipt"))
-            {
+            if let Some((receipts, receipt)) = state.receipts.as_ref().zip(request.data.get("receipt")) {
                 receipts.send(receipt.clone()).ok();
             }
-            state
-                .answer(Arrival {
-                    id: request.id,
-                    at: request.arrived,
-                })
-                .after(reply_time)
+            state.answer(Arrival { id: request.id, at: request.arrived }).after(reply_time)
         });
-        Self {
-            fake: Fake::Fcm(fcm),
-            state,
-        }
+        Self { fake: Fake::Fcm(fcm), state }
     }
 
     pub fn webhook() -> Self {
@@ -77,20 +67,10 @@ impl Receiver {
         let shared = state.clone();
         webhook.script(move |request| {
             // No row has the id 0, so the ledger reports a mangled body.
-            let id = serde_json::from_slice(&request.body)
-                .map_or(0, |payload: Payload| payload.transfer_id);
-            shared
-                .lock()
-                .answer(Arrival {
-                    id,
-                    at: request.arrived,
-                })
-                .after(REPLY_TIME)
+            let id = serde_json::from_slice(&request.body).map_or(0, |payload: Payload| payload.transfer_id);
+            shared.lock().answer(Arrival { id, at: request.arrived }).after(REPLY_TIME)
         });
-        Self {
-            fake: Fake::Webhook(webhook),
-            state,
-        }
+        Self { fake: Fake::Webhook(webhook), state }
     }
 
     pub fn as_fcm(&self) -> Option<&FakeFcm> {

@@ -12,33 +12,23 @@ pub(super) const SMALL_TABLE: u64 = 10_000;
 const SCRAPES: usize = 21;
 
 pub(super) async fn small_and_large(bench: &Bench<'_>) -> Vec<Case> {
-    let large = bench
-        .options
-        .finished_rows
-        .unwrap_or(bench.scaled(10_000_000));
+    let large = bench.options.finished_rows.unwrap_or(bench.scaled(10_000_000));
     let mut cases = Vec::new();
     for rows in [SMALL_TABLE, large] {
         let mut stage = bench.stage(Setup::Rental).await;
         let finished = stage.outbox.fill_finished(rows).await;
-        let mut add =
-            |name: &str, figures| cases.push(Case::new(format!("{rows} rows: {name}"), [figures]));
+        let mut add = |name: &str, figures| cases.push(Case::new(format!("{rows} rows: {name}"), [figures]));
         add("purge", purge(&stage, &finished).await);
 
         let relay = bench.start_warm(&mut stage).await;
-        add(
-            "dispatch",
-            bench.latency_and_drain(&stage, Shape::default()).await,
-        );
+        add("dispatch", bench.latency_and_drain(&stage, Shape::default()).await);
         let mut scrapes = Vec::new();
         for _ in 0..SCRAPES {
             let started = Instant::now();
             relay.metrics().await;
             scrapes.push(milliseconds(started.elapsed()));
         }
-        add(
-            "scrape",
-            [(Metric::ElapsedMs, percentile(&scrapes, 50))].into(),
-        );
+        add("scrape", [(Metric::ElapsedMs, percentile(&scrapes, 50))].into());
         for (name, figures) in operate(&stage, finished).await {
             add(&name, figures);
         }
@@ -50,12 +40,7 @@ pub(super) async fn small_and_large(bench: &Bench<'_>) -> Vec<Case> {
 /// Runs the subcommands that read, then replays the FAILED rows through the running relay.
 pub(super) async fn operate(stage: &Stage, finished: Ids) -> Vec<(String, Figures)> {
     let mut timings = Vec::new();
-    for arguments in [
-        &["status"][..],
-        &["list"],
-        &["list", "--status", "failed"],
-        &["list", "--status", "sent"],
-    ] {
+    for arguments in [&["status"][..], &["list"], &["list", "--status", "failed"], &["list", "--status", "sent"]] {
         timings.push((arguments.join(" "), time(stage, arguments).await));
     }
     let failed: Vec<u64> = finished.filter(|id| id % FAILED_EVERY == 0).collect();
@@ -70,26 +55,15 @@ pub(super) async fn operate(stage: &Stage, finished: Ids) -> Vec<(String, Figure
 pub(super) async fn purge(stage: &Stage, finished: &Ids) -> Figures {
     let old = (finished.end - finished.start) / 100;
     let mut figures = time(stage, &["purge"]).await;
-    let left = stage
-        .outbox
-        .count(&(finished.start..finished.start + old))
-        .await;
-    assert_eq!(
-        left,
-        old / FAILED_EVERY,
-        "of the rows past seven days, a purge must leave just the FAILED"
-    );
+    let left = stage.outbox.count(&(finished.start..finished.start + old)).await;
+    assert_eq!(left, old / FAILED_EVERY, "of the rows past seven days, a purge must leave just the FAILED");
     figures.insert(Metric::Rows, (old - left) as f64);
     figures
 }
 
 /// From the launch of a subcommand to its exit.
 async fn time(stage: &Stage, arguments: &[&str]) -> Figures {
-    let mut command = stage
-        .command
-        .clone()
-        .set("retention.max_batches", 0)
-        .command(arguments);
+    let mut command = stage.command.clone().set("retention.max_batches", 0).command(arguments);
     let started = Instant::now();
     let output = tokio::task::spawn_blocking(move || command.output()).await;
     let elapsed = started.elapsed();

@@ -10,18 +10,9 @@ pub(super) async fn other_tables(bench: &Bench<'_>) -> Vec<Case> {
     let stage = bench.warm_stage(Setup::Rental).await;
     let mut cases = Vec::new();
     for other_rows in [0, 99] {
-        let shape = Shape {
-            other_rows,
-            ..Shape::default()
-        };
-        let figures = [
-            stage.latency(bench.commits(), shape).await,
-            stage.drain(bench.scaled(10_000), shape).await,
-        ];
-        cases.push(Case::new(
-            format!("{other_rows} other rows to each"),
-            figures,
-        ));
+        let shape = Shape { other_rows, ..Shape::default() };
+        let figures = [stage.latency(bench.commits(), shape).await, stage.drain(bench.scaled(10_000), shape).await];
+        cases.push(Case::new(format!("{other_rows} other rows to each"), figures));
     }
     stage.finish().await;
     cases
@@ -29,22 +20,13 @@ pub(super) async fn other_tables(bench: &Bench<'_>) -> Vec<Case> {
 
 pub(super) async fn idle(bench: &Bench<'_>) -> Vec<Case> {
     let mut cases = Vec::new();
-    for (name, setup) in [
-        ("rental table", Setup::Rental),
-        ("own table", Setup::OwnTableToWebhook),
-    ] {
+    for (name, setup) in [("rental table", Setup::Rental), ("own table", Setup::OwnTableToWebhook)] {
         let mut stage = bench.stage(setup).await;
         if cases.is_empty() {
-            cases.push(Case::new(
-                "no relay",
-                [stage.idle(bench.idle_time(5)).await],
-            ));
+            cases.push(Case::new("no relay", [stage.idle(bench.idle_time(5)).await]));
         }
         stage.start_relay().await;
-        cases.push(Case::new(
-            name,
-            [stage.idle(bench.idle_time(10)).await, stage.peak_memory()],
-        ));
+        cases.push(Case::new(name, [stage.idle(bench.idle_time(10)).await, stage.peak_memory()]));
         stage.latency(1, Shape::default()).await;
         stage.finish().await;
     }
@@ -69,12 +51,6 @@ pub(super) async fn commit_time(bench: &Bench<'_>) -> Vec<Case> {
     stage.expect(backlog_ids.chain(during.ids())).await;
     stage.finish().await;
 
-    let cases = [
-        ("no relay", alone),
-        ("with a relay", beside),
-        ("while it drains a backlog", during),
-    ];
-    cases
-        .map(|(name, commits)| Case::new(name, [commits.figures]))
-        .into()
+    let cases = [("no relay", alone), ("with a relay", beside), ("while it drains a backlog", during)];
+    cases.map(|(name, commits)| Case::new(name, [commits.figures])).into()
 }

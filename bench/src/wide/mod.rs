@@ -168,27 +168,15 @@ pub async fn run(lab: &Lab, options: &Options) -> Result<()> {
     for &scenario in &options.scenarios {
         let described = scenario.to_possible_value().unwrap_or_default();
         let name = described.get_name().to_owned();
-        println!(
-            "### {name}: {}\n",
-            described.get_help().cloned().unwrap_or_default()
-        );
+        println!("### {name}: {}\n", described.get_help().cloned().unwrap_or_default());
         let started = Instant::now();
         // Sized as a server with tables this large would be. Neither setting bears on durability.
-        let server = lab
-            .server(Mysql::dedicated().buffer_pool("2G").redo_log("1G"))
-            .await?;
+        let server = lab.server(Mysql::dedicated().buffer_pool("2G").redo_log("1G")).await?;
         server.version().clone_into(&mut version);
-        let bench = Bench {
-            lab,
-            options,
-            server,
-        };
+        let bench = Bench { lab, options, server };
         match AssertUnwindSafe(scenario.run(&bench)).catch_unwind().await {
             Ok(cases) => {
-                println!(
-                    "{}\n",
-                    figures::table(&cases, |metric| scenario.shows(metric))
-                );
+                println!("{}\n", figures::table(&cases, |metric| scenario.shows(metric)));
                 results.push(json!({"scenario": scenario, "cases": cases}));
             }
             Err(_) => {
@@ -198,13 +186,10 @@ pub async fn run(lab: &Lab, options: &Options) -> Result<()> {
         }
         eprintln!("{name} took {} s\n", started.elapsed().as_secs());
     }
-    let results = json!({"conditions": lab.conditions(&version), "options": options, "results": results, "failed": failed});
+    let results =
+        json!({"conditions": lab.conditions(&version), "options": options, "results": results, "failed": failed});
     lab.save("wide.json", &format!("{results:#}\n"))?;
-    ensure!(
-        failed.is_empty(),
-        "these scenarios failed: {}",
-        failed.join(", ")
-    );
+    ensure!(failed.is_empty(), "these scenarios failed: {}", failed.join(", "));
     println!("Every row arrived exactly once.");
     Ok(())
 }

@@ -16,10 +16,7 @@ pub(super) async fn many_keys(bench: &Bench<'_>) -> Vec<Case> {
     for keys in [bench.rows(), bench.rows() / 30] {
         let figures = drain_in_order(&stage, bench.rows(), keys).await;
         let latency = stage.latency(bench.commits(), with_keys(keys)).await;
-        cases.push(Case::new(
-            format!("{} rows, {keys} keys", bench.rows()),
-            [figures, latency],
-        ));
+        cases.push(Case::new(format!("{} rows, {keys} keys", bench.rows()), [figures, latency]));
     }
     stage.finish().await;
     cases
@@ -30,10 +27,7 @@ pub(super) async fn hot_key(bench: &Bench<'_>) -> Vec<Case> {
     let figures = drain_in_order(&stage, bench.scaled(300), 1).await;
     stage.finish().await;
     let ceiling = Figures::from([(Metric::RowsPerSecond, 1.0 / REPLY_TIME.as_secs_f64())]);
-    vec![
-        Case::new("one key", [figures]),
-        Case::new("the limit that the replies set", [ceiling]),
-    ]
+    vec![Case::new("one key", [figures]), Case::new("the limit that the replies set", [ceiling])]
 }
 
 pub(super) async fn blocked_key(bench: &Bench<'_>) -> Vec<Case> {
@@ -43,28 +37,19 @@ pub(super) async fn blocked_key(bench: &Bench<'_>) -> Vec<Case> {
         let head = stage.outbox.fill(behind + 1, with_keys(1)).await.start;
         stage.receiver.fail_when(move |id| id == head);
         stage.start_relay().await;
-        eventually("the head row has failed", async || {
-            stage.receiver.ledger().requests > 0
-        })
-        .await;
+        eventually("the head row has failed", async || stage.receiver.ledger().requests > 0).await;
         let idle = stage.idle(bench.idle_time(3)).await;
         let other_keys = bench.rows() / 6;
         let drain = drain_in_order(&stage, bench.rows() / 2, other_keys).await;
         let latency = stage.latency(bench.commits(), with_keys(other_keys)).await;
-        cases.push(Case::new(
-            format!("other keys, with {behind} blocked"),
-            [idle, drain, latency],
-        ));
+        cases.push(Case::new(format!("other keys, with {behind} blocked"), [idle, drain, latency]));
         stage.finish().await;
     }
     cases
 }
 
 fn with_keys(keys: u64) -> Shape {
-    Shape {
-        keys: Some(keys),
-        ..Shape::default()
-    }
+    Shape { keys: Some(keys), ..Shape::default() }
 }
 
 /// Also checks that each row came after the reply to the one before it in its key.
@@ -74,12 +59,7 @@ async fn drain_in_order(stage: &Stage, rows: u64, keys: u64) -> Figures {
     let mut latest = HashMap::new();
     for arrival in &stage.receiver.ledger().accepted[earlier..] {
         if let Some(previous) = latest.insert(arrival.id % keys, *arrival) {
-            assert!(
-                previous.id < arrival.id,
-                "row {} overtook row {}",
-                previous.id,
-                arrival.id
-            );
+            assert!(previous.id < arrival.id, "row {} overtook row {}", previous.id, arrival.id);
             assert!(
                 arrival.at - previous.at >= REPLY_TIME,
                 "rows {} and {} were in flight together",

@@ -61,11 +61,7 @@ async fn main() -> Result<()> {
     std::fs::write(&unfinished, format!("{:#}\n", fcm.key()))
         .and_then(|()| std::fs::rename(&unfinished, &arguments.key_file))
         .with_context(|| format!("cannot write {}", arguments.key_file.display()))?;
-    println!(
-        "listening on {}, key in {}",
-        fcm.url(),
-        arguments.key_file.display()
-    );
+    println!("listening on {}, key in {}", fcm.url(), arguments.key_file.display());
 
     // As a container's first process it has no default reaction to signals.
     let mut terminate = signal(SignalKind::terminate())?;
@@ -81,11 +77,7 @@ async fn print_requests(fcm: &FakeFcm) {
     let mut refusals_shown = 0;
     loop {
         for request in fcm.take_requests() {
-            println!(
-                "{} {}",
-                request.reply.status_code().unwrap_or_default(),
-                request.message()
-            );
+            println!("{} {}", request.reply.status_code().unwrap_or_default(), request.message());
         }
         for refusal in fcm.refusals().into_iter().skip(refusals_shown) {
             println!("{} refused: {:?}", refusal.status, refusal.reason);

@@ -31,56 +31,32 @@ impl Reply {
 
     /// 404: the token is dead.
     pub fn unregistered() -> Self {
-        Self::fcm_error(
-            404,
-            Some("UNREGISTERED"),
-            "The token is no longer registered.",
-        )
+        Self::fcm_error(404, Some("UNREGISTERED"), "The token is no longer registered.")
     }
 
     /// 403: another project's token, or a key for the wrong project.
     pub fn sender_id_mismatch() -> Self {
-        Self::fcm_error(
-            403,
-            Some("SENDER_ID_MISMATCH"),
-            "The token belongs to another sender.",
-        )
+        Self::fcm_error(403, Some("SENDER_ID_MISMATCH"), "The token belongs to another sender.")
     }
 
     /// 400: a bad token or a bad payload.
     pub fn invalid_argument() -> Self {
-        Self::fcm_error(
-            400,
-            Some("INVALID_ARGUMENT"),
-            "The request has an invalid argument.",
-        )
+        Self::fcm_error(400, Some("INVALID_ARGUMENT"), "The request has an invalid argument.")
     }
 
     /// 401: the APNs or web push credentials are bad.
     pub fn third_party_auth_error() -> Self {
-        Self::fcm_error(
-            401,
-            Some("THIRD_PARTY_AUTH_ERROR"),
-            "APNs or web push refused the credentials.",
-        )
+        Self::fcm_error(401, Some("THIRD_PARTY_AUTH_ERROR"), "APNs or web push refused the credentials.")
     }
 
     /// 401 without an FCM code: the access token has expired.
     pub fn unauthenticated() -> Self {
-        Self::fcm_error(
-            401,
-            None,
-            "The access token is missing, unknown or expired.",
-        )
+        Self::fcm_error(401, None, "The access token is missing, unknown or expired.")
     }
 
     /// 403 without an FCM code: IAM, a disabled API, or the wrong project.
     pub fn permission_denied() -> Self {
-        Self::fcm_error(
-            403,
-            None,
-            "Permission 'cloudmessaging.messages.create' is denied.",
-        )
+        Self::fcm_error(403, None, "Permission 'cloudmessaging.messages.create' is denied.")
     }
 
     /// 404 without an FCM code: the wrong project or URL.
@@ -100,11 +76,7 @@ impl Reply {
 
     /// 429 with QUOTA_EXCEEDED: a device's rate.
     pub fn quota_exceeded() -> Self {
-        Self::fcm_error(
-            429,
-            Some("QUOTA_EXCEEDED"),
-            "The device's message rate is exceeded.",
-        )
+        Self::fcm_error(429, Some("QUOTA_EXCEEDED"), "The device's message rate is exceeded.")
     }
 
     /// 500.
@@ -119,9 +91,6 @@ impl Reply {
 
     /// The token endpoint's 400, as for a revoked key or a skewed clock.
     pub fn invalid_grant(description: &str) -> Self {
-        Self::json(
-            400,
-            &json!({"error": "invalid_grant", "error_description": description}),
-        )
+        Self::json(400, &json!({"error": "invalid_grant", "error_description": description}))
     }
 }

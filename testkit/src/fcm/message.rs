@@ -102,15 +102,8 @@ impl SendBody {
 impl Message {
     fn check_target(&self) -> Result<()> {
         let targets = [&self.token, &self.topic, &self.condition, &self.fid];
-        let count = targets
-            .into_iter()
-            .flatten()
-            .filter(|target| !target.is_empty())
-            .count();
-        ensure!(
-            count == 1,
-            "a message needs exactly one of token, topic, condition and fid"
-        );
+        let count = targets.into_iter().flatten().filter(|target| !target.is_empty()).count();
+        ensure!(count == 1, "a message needs exactly one of token, topic, condition and fid");
         if let Some(topic) = &self.topic {
             let legal = |c: char| c.is_ascii_alphanumeric() || "-_.~%".contains(c);
             ensure!(topic.chars().all(legal), "the topic's name is malformed");
@@ -129,10 +122,7 @@ impl Message {
                 ensure!(!reserved, "the data key {key:?} is reserved");
                 size += key.len() + value.len();
             }
-            ensure!(
-                size <= MAX_PAYLOAD_BYTES,
-                "the message is too big: {size} bytes"
-            );
+            ensure!(size <= MAX_PAYLOAD_BYTES, "the message is too big: {size} bytes");
         }
         Ok(())
     }
@@ -154,23 +144,16 @@ impl Message {
     fn check_headers(&self) -> Result<()> {
         let is_visible = !self.notification.title.is_empty()
             || !self.notification.body.is_empty()
-            || ["alert", "badge", "sound"]
-                .iter()
-                .any(|key| self.apns.payload.aps.contains_key(*key));
+            || ["alert", "badge", "sound"].iter().any(|key| self.apns.payload.aps.contains_key(*key));
         for (name, value) in self.webpush.headers.iter().chain(&self.apns.headers) {
             let legal = match name.to_ascii_lowercase().as_str() {
                 "ttl" => is_ttl(value),
                 "urgency" => matches!(value.as_str(), "very-low" | "low" | "normal" | "high"),
                 "apns-expiration" => is_digits(value) && value.parse::<u32>().is_ok(),
-                "apns-priority" => {
-                    matches!(value.as_str(), "1" | "5") || (value == "10" && is_visible)
-                }
+                "apns-priority" => matches!(value.as_str(), "1" | "5") || (value == "10" && is_visible),
                 _ => true,
             };
-            ensure!(
-                legal,
-                "the header {name} cannot be {value:?} in this message"
-            );
+            ensure!(legal, "the header {name} cannot be {value:?} in this message");
         }
         Ok(())
     }
@@ -181,8 +164,5 @@ fn is_digits(text: &str) -> bool {
 }
 
 fn is_ttl(seconds: &str) -> bool {
-    is_digits(seconds)
-        && seconds
-            .parse()
-            .is_ok_and(|seconds: u64| seconds <= MAX_TTL_SECONDS)
+    is_digits(seconds) && seconds.parse().is_ok_and(|seconds: u64| seconds <= MAX_TTL_SECONDS)
 }

@@ -54,22 +54,12 @@ impl FakeFcmBuilder {
     }
 
     pub fn start(self) -> FakeFcm {
-        let service = Arc::new(Mutex::new(Service {
-            lean: self.lean,
-            ..Service::default()
-        }));
+        let service = Arc::new(Mutex::new(Service { lean: self.lean, ..Service::default() }));
         let shared = service.clone();
         let address = self.address.unwrap_or(ANY_LOOPBACK_PORT);
-        let server = HttpServer::start(address, self.tls, move |request| {
-            shared.lock().answer(request)
-        });
-        service.lock().oauth.uri =
-            format!("{}/token", self.public_url.unwrap_or_else(|| server.url()));
-        let fcm = FakeFcm {
-            server,
-            service,
-            keys: scratch_dir(),
-        };
+        let server = HttpServer::start(address, self.tls, move |request| shared.lock().answer(request));
+        service.lock().oauth.uri = format!("{}/token", self.public_url.unwrap_or_else(|| server.url()));
+        let fcm = FakeFcm { server, service, keys: scratch_dir() };
         std::fs::write(fcm.key_file(), fcm.key().to_string()).expect("write the key file");
         fcm
     }
@@ -141,19 +131,11 @@ impl FakeFcm {
 
     /// Gives these replies to the next sends to `token`, one each.
     pub fn reply_to(&self, token: &str, replies: impl IntoIterator<Item = Reply>) {
-        self.service
-            .lock()
-            .queued_by_token
-            .entry(token.to_owned())
-            .or_default()
-            .extend(replies);
+        self.service.lock().queued_by_token.entry(token.to_owned()).or_default().extend(replies);
     }
 
     pub fn always_reply_to(&self, token: &str, reply: Reply) {
-        self.service
-            .lock()
-            .fixed_by_token
-            .insert(token.to_owned(), reply);
+        self.service.lock().fixed_by_token.insert(token.to_owned(), reply);
     }
 
     /// Makes every access token issued so far get a 401.
@@ -197,12 +179,7 @@ impl FakeFcm {
     pub fn requests_where(&self, condition: impl Fn(&FcmRequest) -> bool) -> Vec<FcmRequest> {
         let service = self.service.lock();
         assert!(!service.lean, "a lean fake records only arrivals");
-        service
-            .requests
-            .iter()
-            .filter(|request| condition(request))
-            .cloned()
-            .collect()
+        service.requests.iter().filter(|request| condition(request)).cloned().collect()
     }
 
     /// Hands over the recorded requests and forgets them.
@@ -235,20 +212,14 @@ impl FakeFcm {
     /// Waits for the first send of a row.
     pub async fn wait_for_request(&self, id: u64) -> FcmRequest {
         let first = || self.requests_for(id).into_iter().next();
-        Wait::default()
-            .until(&format!("row {id} reaches FCM"), first)
-            .await
+        Wait::default().until(&format!("row {id} reaches FCM"), first).await
     }
 
     /// Waits until at least `count` sends have arrived in all.
     pub async fn wait_for_requests(&self, count: usize) {
         let mut wait = Wait::default();
         while self.request_count() < count {
-            wait.pause(format!(
-                "FCM has {count} requests; it has {}",
-                self.request_count()
-            ))
-            .await;
+            wait.pause(format!("FCM has {count} requests; it has {}", self.request_count())).await;
         }
     }
 }

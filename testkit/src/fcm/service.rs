@@ -77,10 +77,7 @@ pub(super) struct Service {
 impl Service {
     pub fn answer(&mut self, request: HttpRequest) -> Reply {
         self.route(request).unwrap_or_else(|(reply, reason)| {
-            self.refusals.push(Refusal {
-                status: reply.status_code().unwrap_or_default(),
-                reason,
-            });
+            self.refusals.push(Refusal { status: reply.status_code().unwrap_or_default(), reason });
             *reply
         })
     }
@@ -95,34 +92,18 @@ impl Service {
                 refuse(Reply::invalid_grant(&reason), &reason)
             });
         }
-        let project = path
-            .strip_prefix("/v1/projects/")
-            .and_then(|rest| rest.strip_suffix("/messages:send"));
+        let project = path.strip_prefix("/v1/projects/").and_then(|rest| rest.strip_suffix("/messages:send"));
         let Some(project) = project.filter(|_| is_post) else {
-            return Err(refuse(
-                Reply::html(404),
-                &format!("no such route: {} {path}", request.method),
-            ));
+            return Err(refuse(Reply::html(404), &format!("no such route: {} {path}", request.method)));
         };
         if !self.oauth.authorises(&request) {
             return Err(refuse(Reply::unauthenticated(), "no valid access token"));
         }
         if project != FakeFcm::PROJECT {
-            return Err(refuse(
-                Reply::permission_denied(),
-                &format!("no such project: {project}"),
-            ));
+            return Err(refuse(Reply::permission_denied(), &format!("no such project: {project}")));
         }
-        let invalid = |reason: &str| {
-            refuse(
-                Reply::fcm_error(400, Some("INVALID_ARGUMENT"), reason),
-                reason,
-            )
-        };
-        if !request
-            .header("content-type")
-            .is_some_and(|kind| kind.starts_with("application/json"))
-        {
+        let invalid = |reason: &str| refuse(Reply::fcm_error(400, Some("INVALID_ARGUMENT"), reason), reason);
+        if !request.header("content-type").is_some_and(|kind| kind.starts_with("application/json")) {
             return Err(invalid("the content type is not JSON"));
         }
         let body = SendBody::parse(&request.body).map_err(|error| invalid(&error.to_string()))?;
@@ -132,11 +113,7 @@ impl Service {
     fn send(&mut self, body: SendBody, http: HttpRequest) -> Reply {
         let message = body.message;
         let mut request = FcmRequest {
-            id: message
-                .data
-                .get("outbox_id")
-                .and_then(|id| id.parse().ok())
-                .unwrap_or_default(),
+            id: message.data.get("outbox_id").and_then(|id| id.parse().ok()).unwrap_or_default(),
             token: message.token.unwrap_or_default(),
             topic: message.topic,
             data: message.data,
@@ -146,9 +123,7 @@ impl Service {
         let mut reply = self.scripted_reply(&request);
         if reply.is_bare_ok() {
             let (project, number) = (FakeFcm::PROJECT, self.arrivals.len());
-            reply = reply.json_body(format!(
-                r#"{{"name":"projects/{project}/messages/{number}"}}"#
-            ));
+            reply = reply.json_body(format!(r#"{{"name":"projects/{project}/messages/{number}"}}"#));
         }
         if body.validate_only {
             request.reply = reply.clone();
@@ -157,11 +132,7 @@ impl Service {
         }
         let accepted = reply.is_success();
         self.accepted += usize::from(accepted);
-        self.arrivals.push(Arrival {
-            id: request.id,
-            at: request.arrived,
-            accepted,
-        });
+        self.arrivals.push(Arrival { id: request.id, at: request.arrived, accepted });
         if !self.lean {
             request.reply = reply.clone();
             self.requests.push(request);
@@ -170,10 +141,7 @@ impl Service {
     }
 
     fn scripted_reply(&mut self, request: &FcmRequest) -> Reply {
-        let queued = self
-            .queued_by_token
-            .get_mut(&request.token)
-            .and_then(VecDeque::pop_front);
+        let queued = self.queued_by_token.get_mut(&request.token).and_then(VecDeque::pop_front);
         queued
             .or_else(|| self.fixed_by_token.get(&request.token).cloned())
             .unwrap_or_else(|| self.script.reply(request))

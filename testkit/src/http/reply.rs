@@ -43,10 +43,7 @@ impl Reply {
 
     /// A status with an empty body.
     pub fn status(status: u16) -> Self {
-        Self {
-            status: Some(status),
-            ..Self::default()
-        }
+        Self { status: Some(status), ..Self::default() }
     }
 
     pub fn json(status: u16, body: &Value) -> Self {
@@ -57,9 +54,7 @@ impl Reply {
     pub fn html(status: u16) -> Self {
         Self::status(status)
             .header("content-type", "text/html; charset=UTF-8")
-            .body(format!(
-                "<!DOCTYPE html>\n<html><title>Error {status}</title><p>Error {status}</html>"
-            ))
+            .body(format!("<!DOCTYPE html>\n<html><title>Error {status}</title><p>Error {status}</html>"))
     }
 
     /// Never answers, and does not accept the message.
@@ -127,8 +122,7 @@ impl Reply {
     }
 
     pub(crate) fn json_body(self, body: String) -> Self {
-        self.header("content-type", "application/json; charset=UTF-8")
-            .body(body)
+        self.header("content-type", "application/json; charset=UTF-8").body(body)
     }
 
     /// Waits as scripted. `None` means that the connection is to be closed.
@@ -143,10 +137,6 @@ impl Reply {
         for (name, value) in self.headers {
             response = response.header(name, value);
         }
-        Some(
-            response
-                .body(Full::new(self.body))
-                .expect("a valid scripted reply"),
-        )
+        Some(response.body(Full::new(self.body)).expect("a valid scripted reply"))
     }
 }

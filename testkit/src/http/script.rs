@@ -12,17 +12,12 @@ pub(crate) struct Script<R> {
 
 impl<R> Default for Script<R> {
     fn default() -> Self {
-        Self {
-            queue: VecDeque::new(),
-            rule: Box::new(|_| Reply::ok()),
-        }
+        Self { queue: VecDeque::new(), rule: Box::new(|_| Reply::ok()) }
     }
 }
 
 impl<R> Script<R> {
     pub fn reply(&mut self, request: &R) -> Reply {
-        self.queue
-            .pop_front()
-            .unwrap_or_else(|| (self.rule)(request))
+        self.queue.pop_front().unwrap_or_else(|| (self.rule)(request))
     }
 }

@@ -82,11 +82,7 @@ impl HttpServer {
         let server = shared.clone();
         let listener = listen(address, move |stream, cut| {
             let number = server.connections.fetch_add(1, Relaxed);
-            let connection = Arc::new(Connection {
-                server: server.clone(),
-                number,
-                cut,
-            });
+            let connection = Arc::new(Connection { server: server.clone(), number, cut });
             let acceptor = acceptor.clone();
             async move {
                 let Some(acceptor) = acceptor else {
@@ -98,11 +94,7 @@ impl HttpServer {
                 }
             }
         });
-        Self {
-            listener,
-            tls,
-            shared,
-        }
+        Self { listener, tls, shared }
     }
 
     pub fn address(&self) -> SocketAddr {
@@ -147,23 +139,17 @@ struct Connection {
 }
 
 impl Connection {
-    async fn serve(
-        self: Arc<Self>,
-        stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
-        http2: bool,
-    ) {
+    async fn serve(self: Arc<Self>, stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static, http2: bool) {
         let io = TokioIo::new(stream);
         let service = service_fn(|request| self.clone().answer(request));
         if http2 {
             let connection = http2::Builder::new(TokioExecutor::new())
                 .max_concurrent_streams(STREAMS_PER_CONNECTION)
                 .serve_connection(io, service);
-            self.drive(connection, http2::Connection::graceful_shutdown)
-                .await;
+            self.drive(connection, http2::Connection::graceful_shutdown).await;
         } else {
             let connection = http1::Builder::new().serve_connection(io, service);
-            self.drive(connection, http1::Connection::graceful_shutdown)
-                .await;
+            self.drive(connection, http1::Connection::graceful_shutdown).await;
         }
     }
 
@@ -176,10 +162,7 @@ impl Connection {
         connection.await;
     }
 
-    async fn answer(
-        self: Arc<Self>,
-        request: Request<Incoming>,
-    ) -> hyper::Result<Response<Full<Bytes>>> {
+    async fn answer(self: Arc<Self>, request: Request<Incoming>) -> hyper::Result<Response<Full<Bytes>>> {
         let (head, body) = request.into_parts();
         let body = body.collect().await?.to_bytes();
         let _in_flight = InFlight::enter(&self.server);

@@ -42,9 +42,7 @@ impl TestCertificate {
     fn generate(&self, names: &[&str]) -> anyhow::Result<()> {
         let mut authority = CertificateParams::default();
         authority.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
-        authority
-            .distinguished_name
-            .push(DnType::CommonName, "outbox-relay test authority");
+        authority.distinguished_name.push(DnType::CommonName, "outbox-relay test authority");
         let authority = CertifiedIssuer::self_signed(authority, KeyPair::generate()?)?;
         let key = KeyPair::generate()?;
         let names: Vec<String> = names.iter().map(ToString::to_string).collect();

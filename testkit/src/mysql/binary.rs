@@ -18,9 +18,7 @@ pub(super) struct Binary {
 
 impl Binary {
     pub fn prepare(path: &Path) -> Result<Self> {
-        let path = path
-            .canonicalize()
-            .with_context(|| format!("cannot find {}", path.display()))?;
+        let path = path.canonicalize().with_context(|| format!("cannot find {}", path.display()))?;
         let version = run(Command::new(&path).args(["--no-defaults", "--version"]))?;
         let mut hasher = DefaultHasher::new();
         (&path, &version).hash(&mut hasher);
@@ -34,18 +32,13 @@ impl Binary {
     }
 
     pub fn copy_data_to(&self, data: &Path) -> Result<()> {
-        run(Command::new("cp")
-            .arg("-R")
-            .arg(&self.pristine_data)
-            .arg(data))?;
+        run(Command::new("cp").arg("-R").arg(&self.pristine_data).arg(data))?;
         Ok(())
     }
 
     pub fn command(&self, data: &Path) -> Command {
         let mut command = Command::new(&self.path);
-        command
-            .arg("--no-defaults")
-            .arg(format!("--datadir={}", data.display()));
+        command.arg("--no-defaults").arg(format!("--datadir={}", data.display()));
         // The server refuses to run as root without this, and only warns about it otherwise.
         command.arg("--user=root");
         command
@@ -54,15 +47,10 @@ impl Binary {
     fn initialise(&self, data: &Path) -> Result<()> {
         let redo_log = redo_log_flag(self.is_mariadb, SMALL_REDO_LOG);
         if self.is_mariadb {
-            run(self
-                .mariadb_installer()?
-                .arg(format!("--datadir={}", data.display()))
-                .arg(redo_log))
-            .context("cannot initialise MariaDB (on Debian this needs mariadb-client-core too)")?;
+            run(self.mariadb_installer()?.arg(format!("--datadir={}", data.display())).arg(redo_log))
+                .context("cannot initialise MariaDB (on Debian this needs mariadb-client-core too)")?;
         } else {
-            run(self
-                .command(data)
-                .args(["--initialize-insecure", "--skip-log-bin", &redo_log]))?;
+            run(self.command(data).args(["--initialize-insecure", "--skip-log-bin", &redo_log]))?;
             // Each copy then makes up a server UUID of its own.
             fs::remove_file(data.join("auto.cnf"))?;
         }
@@ -70,25 +58,15 @@ impl Binary {
     }
 
     fn mariadb_installer(&self) -> Result<Command> {
-        let base = self
-            .path
-            .ancestors()
-            .nth(2)
-            .context("mariadbd lies in no installation")?;
+        let base = self.path.ancestors().nth(2).context("mariadbd lies in no installation")?;
         let script = ["bin", "scripts"]
             .map(|folder| base.join(folder).join("mariadb-install-db"))
             .into_iter()
             .find(|script| script.is_file())
             .with_context(|| format!("no mariadb-install-db under {}", base.display()))?;
         let mut command = Command::new(script);
-        command
-            .arg("--no-defaults")
-            .arg(format!("--basedir={}", base.display()));
-        command.args([
-            "--auth-root-authentication-method=normal",
-            "--skip-test-db",
-            "--force",
-        ]);
+        command.arg("--no-defaults").arg(format!("--basedir={}", base.display()));
+        command.args(["--auth-root-authentication-method=normal", "--skip-test-db", "--force"]);
         Ok(command)
     }
 }

@@ -43,13 +43,7 @@ impl Database {
 
     pub(crate) async fn without_grants(server: &Mysql, name: Option<&str>) -> Self {
         static COUNT: AtomicU32 = AtomicU32::new(1);
-        let fresh = || {
-            format!(
-                "t{}x{}",
-                std::process::id(),
-                COUNT.fetch_add(1, Ordering::Relaxed)
-            )
-        };
+        let fresh = || format!("t{}x{}", std::process::id(), COUNT.fetch_add(1, Ordering::Relaxed));
         let name = name.map_or_else(fresh, str::to_owned);
         let password = Self::PASSWORD;
         let create = format!(
@@ -61,10 +55,7 @@ impl Database {
     }
 
     fn open(server: &Mysql, name: String) -> Self {
-        let account = Arc::new(Account {
-            server: server.clone(),
-            name,
-        });
+        let account = Arc::new(Account { server: server.clone(), name });
         let pool_options = PoolOpts::new().with_reset_connection(false);
         let pool = Pool::new(account.admin_options().pool_opts(pool_options));
         Self { account, pool }
@@ -96,14 +87,12 @@ impl Database {
 
     /// Gives the relay's user more, as in `grant("SELECT ON member")`.
     pub async fn grant(&self, privileges: &str) {
-        self.execute(&format!("GRANT {privileges} TO {}", self.name()))
-            .await;
+        self.execute(&format!("GRANT {privileges} TO {}", self.name())).await;
     }
 
     /// Takes privileges from the relay's user, as in `revoke("DELETE ON notification_push_outbox")`.
     pub async fn revoke(&self, privileges: &str) {
-        self.execute(&format!("REVOKE {privileges} FROM {}", self.name()))
-            .await;
+        self.execute(&format!("REVOKE {privileges} FROM {}", self.name())).await;
     }
 
     pub(crate) async fn grant_replication(&self) {
@@ -117,9 +106,7 @@ impl Database {
 
     /// A new connection, for transactions and session settings.
     pub async fn conn(&self) -> Conn {
-        Conn::new(self.account.admin_options())
-            .await
-            .expect("connect to MySQL")
+        Conn::new(self.account.admin_options()).await.expect("connect to MySQL")
     }
 
     /// Runs statements, separated by semicolons, on a pooled connection.

@@ -41,16 +41,8 @@ impl Launcher {
                 let name = format!("outbox-test-{}-{}", std::process::id(), address.port());
                 remove_container_at_exit(&name)?;
                 let mut create = Command::new("docker");
-                create.args([
-                    "create",
-                    "--name",
-                    &name,
-                    "--publish",
-                    &format!("{address}:3306"),
-                ]);
-                run(create
-                    .args(["--env", "MYSQL_ALLOW_EMPTY_PASSWORD=1", IMAGE])
-                    .args(flags))?;
+                create.args(["create", "--name", &name, "--publish", &format!("{address}:3306")]);
+                run(create.args(["--env", "MYSQL_ALLOW_EMPTY_PASSWORD=1", IMAGE]).args(flags))?;
                 Kind::Container { name }
             }
         };

@@ -73,9 +73,7 @@ impl MysqlBuilder {
     }
 
     pub async fn start(self) -> Mysql {
-        self.try_start()
-            .await
-            .unwrap_or_else(|error| panic!("{error:#}"))
+        self.try_start().await.unwrap_or_else(|error| panic!("{error:#}"))
     }
 
     pub async fn try_start(self) -> Result<Mysql> {
@@ -87,17 +85,9 @@ impl MysqlBuilder {
         .await??;
         let address = launcher.address();
         let admin = Opts::from_url(&format!("mysql://root@{address}"))?;
-        let owned = Owned {
-            process: Mutex::default(),
-            launcher,
-        };
+        let owned = Owned { process: Mutex::default(), launcher };
         let version = owned.start(&admin).await?;
-        Ok(Mysql(Arc::new(Server {
-            address,
-            admin,
-            version,
-            owned: Some(owned),
-        })))
+        Ok(Mysql(Arc::new(Server { address, admin, version, owned: Some(owned) })))
     }
 
     fn into_flags(self, source: &Source) -> Vec<String> {
@@ -134,18 +124,16 @@ struct Owned {
 impl Mysql {
     /// The server that all tests of this process share. Leave its global state alone.
     pub async fn shared() -> Self {
-        Self::try_shared()
-            .await
-            .unwrap_or_else(|error| panic!("{error:#}"))
+        Self::try_shared().await.unwrap_or_else(|error| panic!("{error:#}"))
     }
 
     pub async fn try_shared() -> Result<Self> {
         static SHARED: OnceCell<Mysql> = OnceCell::const_new();
         let start = || async {
             match std::env::var("OUTBOX_TEST_MYSQL_URL") {
-                Ok(url) => Self::running_at(&url)
-                    .await
-                    .map_err(|error| error.context("cannot use OUTBOX_TEST_MYSQL_URL")),
+                Ok(url) => {
+                    Self::running_at(&url).await.map_err(|error| error.context("cannot use OUTBOX_TEST_MYSQL_URL"))
+                }
                 Err(_) => Self::dedicated().try_start().await,
             }
         };
@@ -164,12 +152,7 @@ impl Mysql {
         let Some(address) = addresses.min_by_key(SocketAddr::is_ipv6) else {
             bail!("{} has no address", admin.ip_or_hostname());
         };
-        Ok(Self(Arc::new(Server {
-            address,
-            admin,
-            version,
-            owned: None,
-        })))
+        Ok(Self(Arc::new(Server { address, admin, version, owned: None })))
     }
 
     pub fn address(&self) -> SocketAddr {
@@ -187,9 +170,7 @@ impl Mysql {
 
     /// A new connection with every privilege.
     pub async fn conn(&self) -> Conn {
-        Conn::new(self.admin_options())
-            .await
-            .expect("connect to MySQL")
+        Conn::new(self.admin_options()).await.expect("connect to MySQL")
     }
 
     /// Runs statements, separated by semicolons, with every privilege.
@@ -216,12 +197,7 @@ impl Mysql {
 
     /// With Docker, this is the pid of the attached client.
     pub fn pid(&self) -> u32 {
-        self.owned()
-            .process
-            .lock()
-            .as_ref()
-            .expect("a running server")
-            .pid()
+        self.owned().process.lock().as_ref().expect("a running server").pid()
     }
 
     /// MySQL keeps its self-generated certificates here. With Docker, the folder does not exist.
@@ -243,10 +219,7 @@ impl Mysql {
     }
 
     fn owned(&self) -> &Owned {
-        self.0
-            .owned
-            .as_ref()
-            .expect("only a dedicated server can be controlled")
+        self.0.owned.as_ref().expect("only a dedicated server can be controlled")
     }
 }
 
@@ -258,10 +231,7 @@ impl Owned {
         let mut wait = Wait::at_most(START_LIMIT);
         loop {
             if let Some(status) = process.exit_status() {
-                bail!(
-                    "MySQL ended as it started ({status}):\n{}",
-                    self.launcher.log()
-                );
+                bail!("MySQL ended as it started ({status}):\n{}", self.launcher.log());
             }
             match version_of(admin).await {
                 Ok(version) => return Ok(version),

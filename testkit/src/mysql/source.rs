@@ -54,27 +54,15 @@ impl Source {
 }
 
 fn install_from_conda_forge(prefix: &Path) -> Result<()> {
-    eprintln!(
-        "Installing MySQL 8.4 from conda-forge into {} (once)",
-        prefix.display()
-    );
+    eprintln!("Installing MySQL 8.4 from conda-forge into {} (once)", prefix.display());
     let mut command = Command::new("micromamba");
-    command
-        .args(["create", "--yes", "--quiet", "--prefix"])
-        .arg(prefix);
-    run(command.args([
-        "--override-channels",
-        "--channel",
-        "conda-forge",
-        "mysql-server=8.4",
-    ]))?;
+    command.args(["create", "--yes", "--quiet", "--prefix"]).arg(prefix);
+    run(command.args(["--override-channels", "--channel", "conda-forge", "mysql-server=8.4"]))?;
     Ok(())
 }
 
 fn on_path(program: &str) -> Option<PathBuf> {
-    env::split_paths(&env::var_os("PATH")?)
-        .map(|folder| folder.join(program))
-        .find(|path| path.is_file())
+    env::split_paths(&env::var_os("PATH")?).map(|folder| folder.join(program)).find(|path| path.is_file())
 }
 
 pub(super) fn cache_dir() -> PathBuf {

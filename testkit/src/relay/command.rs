@@ -37,13 +37,7 @@ impl Output {
     /// Asserts exit code 0.
     #[track_caller]
     pub fn expect_success(self) -> Self {
-        assert_eq!(
-            self.code,
-            Some(0),
-            "stdout:\n{}\nstderr:\n{}",
-            self.stdout,
-            self.stderr
-        );
+        assert_eq!(self.code, Some(0), "stdout:\n{}\nstderr:\n{}", self.stdout, self.stderr);
         self
     }
 
@@ -56,14 +50,9 @@ impl Output {
 impl RelayCommand {
     /// With a free port for `http.listen`, and an `fcm.endpoint` that leads nowhere.
     pub fn new(binary: impl Into<PathBuf>) -> Self {
-        Self {
-            binary: binary.into(),
-            config: None,
-            environment: BTreeMap::new(),
-            folder: None,
-        }
-        .set("http.listen", "127.0.0.1:0")
-        .set("fcm.endpoint", format!("http://{}", NOWHERE.address()))
+        Self { binary: binary.into(), config: None, environment: BTreeMap::new(), folder: None }
+            .set("http.listen", "127.0.0.1:0")
+            .set("fcm.endpoint", format!("http://{}", NOWHERE.address()))
     }
 
     /// Passed as `--config`, after the other arguments.
@@ -79,18 +68,14 @@ impl RelayCommand {
 
     /// Takes an override back.
     pub fn unset(mut self, key: &str) -> Self {
-        assert_ne!(
-            key, "fcm.endpoint",
-            "the default is Google's; see `without_fcm`"
-        );
+        assert_ne!(key, "fcm.endpoint", "the default is Google's; see `without_fcm`");
         self.environment.remove(&variable(key));
         self
     }
 
     /// Takes all `fcm.*` overrides back. Only for a config that has no FCM destination.
     pub fn without_fcm(mut self) -> Self {
-        self.environment
-            .retain(|name, _| !name.starts_with(&variable("fcm.")));
+        self.environment.retain(|name, _| !name.starts_with(&variable("fcm.")));
         self
     }
 
@@ -110,9 +95,7 @@ impl RelayCommand {
 
     /// Sets the endpoint, the key and, for TLS, the authority to trust.
     pub fn fcm(self, fcm: &FakeFcm) -> Self {
-        let command = self
-            .set("fcm.endpoint", fcm.url())
-            .set("fcm.credentials_file", fcm.key_file().display());
+        let command = self.set("fcm.endpoint", fcm.url()).set("fcm.credentials_file", fcm.key_file().display());
         match fcm.ca_file() {
             Some(file) => command.set("fcm.ca_file", file.display()),
             None => command.unset("fcm.ca_file"),
@@ -135,11 +118,7 @@ impl RelayCommand {
     pub async fn output(&self, arguments: &[&str]) -> Output {
         let relay = self.spawn(arguments);
         let code = relay.wait_for_exit().await.code();
-        Output {
-            code,
-            stdout: relay.stdout(),
-            stderr: relay.logs(),
-        }
+        Output { code, stdout: relay.stdout(), stderr: relay.logs() }
     }
 
     /// The bare command, for a caller that needs its own stdin or pipes.
@@ -156,10 +135,7 @@ impl RelayCommand {
             let upper = name.to_string_lossy().to_uppercase();
             if upper.starts_with(PREFIX)
                 || upper.ends_with("_PROXY")
-                || matches!(
-                    upper.as_str(),
-                    "GOOGLE_APPLICATION_CREDENTIALS" | "RUST_LOG"
-                )
+                || matches!(upper.as_str(), "GOOGLE_APPLICATION_CREDENTIALS" | "RUST_LOG")
             {
                 command.env_remove(name);
             }

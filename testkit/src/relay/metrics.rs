@@ -17,14 +17,9 @@ impl Metrics {
             let (found, pairs) = series.split_once('{').unwrap_or((series, ""));
             let pairs = format!(",{pairs}");
             let matches = found.strip_prefix(PREFIX).unwrap_or(found) == name
-                && labels
-                    .iter()
-                    .all(|(label, value)| pairs.contains(&format!(",{label}={value:?}")));
+                && labels.iter().all(|(label, value)| pairs.contains(&format!(",{label}={value:?}")));
             matches.then(|| value.parse::<f64>().expect("a sample's value"))
         };
-        self.text
-            .lines()
-            .filter_map(value_if_matching)
-            .reduce(|sum, value| sum + value)
+        self.text.lines().filter_map(value_if_matching).reduce(|sum, value| sum + value)
     }
 }

@@ -36,21 +36,11 @@ impl Relay {
         let output = scratch_dir();
         let file = |name| File::create(output.path().join(name)).expect("create an output file");
         let process = Process::spawn(command.stdout(file("stdout")).stderr(file("stderr")))
-            .unwrap_or_else(|error| {
-                panic!("cannot run {}: {error}", command.get_program().display())
-            });
+            .unwrap_or_else(|error| panic!("cannot run {}: {error}", command.get_program().display()));
         // No roots to load, and no idle connection for a frozen or stopping relay to deal with.
-        let client = reqwest::Client::builder()
-            .no_proxy()
-            .tls_certs_only([])
-            .pool_max_idle_per_host(0);
+        let client = reqwest::Client::builder().no_proxy().tls_certs_only([]).pool_max_idle_per_host(0);
         let client = client.timeout(PATIENCE).build().expect("an HTTP client");
-        Self {
-            process,
-            output,
-            address: OnceLock::new(),
-            client,
-        }
+        Self { process, output, address: OnceLock::new(), client }
     }
 
     /// Everything written to stderr so far.
@@ -68,16 +58,11 @@ impl Relay {
         loop {
             let exit_status = self.exit_status();
             let logs = self.logs();
-            let mut whole_lines = logs
-                .split_inclusive('\n')
-                .filter(|line| line.ends_with('\n'));
+            let mut whole_lines = logs.split_inclusive('\n').filter(|line| line.ends_with('\n'));
             if let Some(line) = whole_lines.find(|line| line.contains(text)) {
                 return line.trim_end().to_owned();
             }
-            assert_eq!(
-                exit_status, None,
-                "the relay exited without logging {text:?}"
-            );
+            assert_eq!(exit_status, None, "the relay exited without logging {text:?}");
             wait.pause(format!("the relay logs {text:?}")).await;
         }
     }
@@ -88,19 +73,13 @@ impl Relay {
             return *address;
         }
         let line = self.wait_for_log("listening").await;
-        let address = line
-            .split(['=', '"', ' '])
-            .find_map(|word| word.parse().ok());
-        *self
-            .address
-            .get_or_init(|| address.unwrap_or_else(|| panic!("no address in {line:?}")))
+        let address = line.split(['=', '"', ' ']).find_map(|word| word.parse().ok());
+        *self.address.get_or_init(|| address.unwrap_or_else(|| panic!("no address in {line:?}")))
     }
 
     /// The status and the body of a GET, such as of `/healthz`.
     pub async fn get(&self, path: &str) -> (u16, String) {
-        self.try_get(path)
-            .await
-            .unwrap_or_else(|error| panic!("GET {path}: {error:?}"))
+        self.try_get(path).await.unwrap_or_else(|error| panic!("GET {path}: {error:?}"))
     }
 
     async fn try_get(&self, path: &str) -> reqwest::Result<(u16, String)> {
@@ -116,11 +95,7 @@ impl Relay {
     pub async fn wait_until_ready(&self) {
         let mut wait = Wait::default();
         while !self.is_ready().await {
-            assert_eq!(
-                self.exit_status(),
-                None,
-                "the relay exited before it was ready"
-            );
+            assert_eq!(self.exit_status(), None, "the relay exited before it was ready");
             wait.pause("the relay is ready").await;
         }
     }
@@ -144,8 +119,7 @@ impl Relay {
             if seen == Some(value) {
                 return;
             }
-            wait.pause(format!("{name}{labels:?} is {value}; it is {seen:?}"))
-                .await;
+            wait.pause(format!("{name}{labels:?} is {value}; it is {seen:?}")).await;
         }
     }
 
@@ -183,11 +157,7 @@ impl Drop for Relay {
             let logs = self.logs();
             let lines: Vec<&str> = logs.lines().collect();
             let tail = &lines[lines.len().saturating_sub(LINES_SHOWN_ON_PANIC)..];
-            eprintln!(
-                "--- the log of relay {} ends with:\n{}",
-                self.pid(),
-                tail.join("\n")
-            );
+            eprintln!("--- the log of relay {} ends with:\n{}", self.pid(), tail.join("\n"));
         }
     }
 }

@@ -26,10 +26,7 @@ const ROWS_PER_STATEMENT: usize = 2000;
 
 /// The time as the rental tables hold it.
 pub fn seoul_now() -> NaiveDateTime {
-    Utc::now()
-        .with_timezone(&chrono_tz::Asia::Seoul)
-        .naive_local()
-        .trunc_subsecs(6)
+    Utc::now().with_timezone(&chrono_tz::Asia::Seoul).naive_local().trunc_subsecs(6)
 }
 
 /// A [`Database`] with the rental tables, whose user has only the grants that the relay documents.
@@ -95,35 +92,20 @@ impl RentalDb {
         let member = |token| {
             let student = STUDENTS.fetch_add(1, Ordering::Relaxed);
             let name = format!("member {student}");
-            [
-                name.into(),
-                student.into(),
-                "USER".into(),
-                token,
-                now.into(),
-                now.into(),
-            ]
+            [name.into(), student.into(), "USER".into(), token, now.into(), now.into()]
         };
         let target = "member (name, student_id, role, fcm_token, created_at, updated_at)";
         let members = tokens.into_iter().map(member).collect();
-        insert_rows(&mut self.pooled().await, target, members)
-            .await
-            .expect("add members")
+        insert_rows(&mut self.pooled().await, target, members).await.expect("add members")
     }
 
     pub async fn token_of(&self, member: u64) -> Option<String> {
-        self.value(&format!(
-            "SELECT fcm_token FROM member WHERE member_id = {member}"
-        ))
-        .await
+        self.value(&format!("SELECT fcm_token FROM member WHERE member_id = {member}")).await
     }
 
     pub async fn set_token(&self, member: u64, token: impl Into<Option<&str>>) {
         let token = Value::from(token.into()).as_sql(false);
-        self.execute(&format!(
-            "UPDATE member SET fcm_token = {token} WHERE member_id = {member}"
-        ))
-        .await;
+        self.execute(&format!("UPDATE member SET fcm_token = {token} WHERE member_id = {member}")).await;
     }
 
     /// Commits an ordinary new push to `member` and returns its outbox id.
@@ -161,15 +143,11 @@ impl RentalDb {
 
     /// `None` if there is no such row.
     pub async fn find_row(&self, id: u64) -> Option<OutboxRow> {
-        self.rows_where(&format!("notification_push_outbox_id = {id}"))
-            .await
-            .pop()
+        self.rows_where(&format!("notification_push_outbox_id = {id}")).await.pop()
     }
 
     pub async fn row(&self, id: u64) -> OutboxRow {
-        self.find_row(id)
-            .await
-            .unwrap_or_else(|| panic!("there is no outbox row {id}"))
+        self.find_row(id).await.unwrap_or_else(|| panic!("there is no outbox row {id}"))
     }
 
     /// The whole outbox, by id.
@@ -179,37 +157,24 @@ impl RentalDb {
 
     pub async fn rows_where(&self, condition: &str) -> Vec<OutboxRow> {
         let columns = OutboxRow::COLUMNS;
-        let sql =
-            format!("SELECT {columns} FROM notification_push_outbox WHERE {condition} ORDER BY 1");
-        self.query(&sql)
-            .await
-            .into_iter()
-            .map(OutboxRow::from_columns)
-            .collect()
+        let sql = format!("SELECT {columns} FROM notification_push_outbox WHERE {condition} ORDER BY 1");
+        self.query(&sql).await.into_iter().map(OutboxRow::from_columns).collect()
     }
 
     pub async fn count(&self, status: Status) -> u64 {
-        let sql = format!(
-            "SELECT COUNT(*) FROM notification_push_outbox WHERE delivery_status = '{status}'"
-        );
+        let sql = format!("SELECT COUNT(*) FROM notification_push_outbox WHERE delivery_status = '{status}'");
         self.value(&sql).await
     }
 
     /// Waits until the row satisfies `condition`, and returns it.
-    pub async fn wait_for_row(
-        &self,
-        id: u64,
-        description: &str,
-        condition: impl Fn(&OutboxRow) -> bool,
-    ) -> OutboxRow {
+    pub async fn wait_for_row(&self, id: u64, description: &str, condition: impl Fn(&OutboxRow) -> bool) -> OutboxRow {
         let mut wait = Wait::default();
         loop {
             let row = self.row(id).await;
             if condition(&row) {
                 return row;
             }
-            wait.pause(format!("{description}; last seen: {row:?}"))
-                .await;
+            wait.pause(format!("{description}; last seen: {row:?}")).await;
         }
     }
 
@@ -227,8 +192,7 @@ impl RentalDb {
     pub async fn wait_until_none_pending(&self) {
         let mut wait = Wait::default();
         while let pending @ 1.. = self.count(Status::Pending).await {
-            wait.pause(format!("no row is PENDING; {pending} are"))
-                .await;
+            wait.pause(format!("no row is PENDING; {pending} are")).await;
         }
     }
 }

@@ -93,8 +93,7 @@ impl Push {
 
     /// Inserts the rows on the caller's connection or transaction, and returns the outbox ids.
     pub async fn write_all(pushes: &[Self], conn: &mut impl Queryable) -> Result<Vec<u64>> {
-        const NOTIFICATIONS: &str =
-            "notifications (member_id, type, format_values, is_read, created_at)";
+        const NOTIFICATIONS: &str = "notifications (member_id, type, format_values, is_read, created_at)";
         const OUTBOX: &str = "notification_push_outbox (notification_id, receiver_id, delivery_status, \
             retry_count, next_retry_at, last_error, created_at, updated_at)";
         let now = seoul_now();
@@ -102,21 +101,13 @@ impl Push {
         let notification_ids = insert_rows(conn, NOTIFICATIONS, notifications).await?;
         let mut rows = Vec::new();
         for (push, notification) in pushes.iter().zip(notification_ids) {
-            rows.extend(
-                push.receivers
-                    .iter()
-                    .map(|&to| push.outbox_row(notification, to, now)),
-            );
+            rows.extend(push.receivers.iter().map(|&to| push.outbox_row(notification, to, now)));
         }
         insert_rows(conn, OUTBOX, rows).await
     }
 
     fn notification(&self, now: NaiveDateTime) -> [Value; 5] {
-        let member = self
-            .receivers
-            .first()
-            .copied()
-            .filter(|_| !self.kind.starts_with("ADMIN_"));
+        let member = self.receivers.first().copied().filter(|_| !self.kind.starts_with("ADMIN_"));
         [
             member.into(),
             self.kind.as_str().into(),

@@ -53,9 +53,7 @@ impl OutboxRow {
         delivery_status, retry_count, next_retry_at, last_error, created_at, updated_at";
 
     pub(super) fn from_columns(columns: Columns) -> Self {
-        let status = Status::ALL
-            .into_iter()
-            .find(|status| status.as_str() == columns.3);
+        let status = Status::ALL.into_iter().find(|status| status.as_str() == columns.3);
         Self {
             id: columns.0,
             notification_id: columns.1,

@@ -13,21 +13,11 @@ struct Client {
 
 impl Client {
     async fn log_in(fcm: &FakeFcm) -> Self {
-        let authority = fcm
-            .ca_file()
-            .map(|file| Certificate::from_pem(&std::fs::read(file).unwrap()).unwrap());
+        let authority = fcm.ca_file().map(|file| Certificate::from_pem(&std::fs::read(file).unwrap()).unwrap());
         let mut client = Self {
-            http: reqwest::Client::builder()
-                .no_proxy()
-                .tls_certs_only(authority)
-                .build()
-                .unwrap(),
+            http: reqwest::Client::builder().no_proxy().tls_certs_only(authority).build().unwrap(),
             key: fcm.key(),
-            send_url: format!(
-                "{}/v1/projects/{}/messages:send",
-                fcm.url(),
-                FakeFcm::PROJECT
-            ),
+            send_url: format!("{}/v1/projects/{}/messages:send", fcm.url(), FakeFcm::PROJECT),
             access_token: String::new(),
         };
         let reply = client.exchange(&client.sign(&client.claims())).await;
@@ -53,36 +43,17 @@ impl Client {
     }
 
     async fn exchange(&self, assertion: &str) -> Response {
-        let form = [
-            ("grant_type", "urn:ietf:params:oauth:grant-type:jwt-bearer"),
-            ("assertion", assertion),
-        ];
-        self.http
-            .post(self.key["token_uri"].as_str().unwrap())
-            .form(&form)
-            .send()
-            .await
-            .unwrap()
+        let form = [("grant_type", "urn:ietf:params:oauth:grant-type:jwt-bearer"), ("assertion", assertion)];
+        self.http.post(self.key["token_uri"].as_str().unwrap()).form(&form).send().await.unwrap()
     }
 
     async fn post(&self, body: Value) -> reqwest::Result<Response> {
-        let request = self
-            .http
-            .post(&self.send_url)
-            .bearer_auth(&self.access_token);
-        request
-            .header("content-type", "application/json")
-            .body(body.to_string())
-            .send()
-            .await
+        let request = self.http.post(&self.send_url).bearer_auth(&self.access_token);
+        request.header("content-type", "application/json").body(body.to_string()).send().await
     }
 
     async fn status_of(&self, message: Value) -> u16 {
-        self.post(json!({"message": message}))
-            .await
-            .unwrap()
-            .status()
-            .as_u16()
+        self.post(json!({"message": message})).await.unwrap().status().as_u16()
     }
 }
 
@@ -101,19 +72,11 @@ async fn a_wrong_claim_or_signature_gets_no_access_token() {
     ] {
         let mut claims = client.claims();
         claims[claim] = value;
-        assert_eq!(
-            client.exchange(&client.sign(&claims)).await.status(),
-            400,
-            "{claims}"
-        );
+        assert_eq!(client.exchange(&client.sign(&claims)).await.status(), 400, "{claims}");
     }
 
     let (valid, other) = (client.sign(&client.claims()), client.sign(&json!({})));
-    let forged = format!(
-        "{}.{}",
-        valid.rsplit_once('.').unwrap().0,
-        other.rsplit_once('.').unwrap().1
-    );
+    let forged = format!("{}.{}", valid.rsplit_once('.').unwrap().0, other.rsplit_once('.').unwrap().1);
     assert_eq!(client.exchange(&forged).await.status(), 400);
     assert_eq!(fcm.access_tokens_issued(), 1);
 }
@@ -169,10 +132,7 @@ async fn legal_messages_are_recorded_and_validations_are_kept_apart() {
     ] {
         assert_eq!(client.status_of(message.clone()).await, 200, "{message}");
     }
-    client
-        .post(json!({"message": {"token": "t"}, "validateOnly": true}))
-        .await
-        .unwrap();
+    client.post(json!({"message": {"token": "t"}, "validateOnly": true})).await.unwrap();
 
     assert_eq!((fcm.accepted().len(), fcm.validations().len()), (3, 1));
     assert_eq!(fcm.requests_for(7)[0].message()["android"]["ttl"], "1.5s");
@@ -182,14 +142,7 @@ async fn legal_messages_are_recorded_and_validations_are_kept_apart() {
 async fn a_tokens_replies_come_in_order_and_a_lost_one_still_counts_as_accepted() {
     let fcm = FakeFcm::start();
     let client = Client::log_in(&fcm).await;
-    fcm.reply_to(
-        "t",
-        [
-            Reply::unavailable().retry_after(3),
-            Reply::drop_connection(),
-            Reply::ok().lost(),
-        ],
-    );
+    fcm.reply_to("t", [Reply::unavailable().retry_after(3), Reply::drop_connection(), Reply::ok().lost()]);
     let send = || client.post(json!({"message": {"token": "t"}}));
 
     assert_eq!(send().await.unwrap().headers()["retry-after"], "3");
@@ -197,11 +150,7 @@ async fn a_tokens_replies_come_in_order_and_a_lost_one_still_counts_as_accepted(
     send().await.unwrap_err();
     assert_eq!(send().await.unwrap().status(), 200);
 
-    let accepted: Vec<bool> = fcm
-        .arrivals()
-        .iter()
-        .map(|arrival| arrival.accepted)
-        .collect();
+    let accepted: Vec<bool> = fcm.arrivals().iter().map(|arrival| arrival.accepted).collect();
     assert_eq!(accepted, [false, false, true, true]);
 }
 

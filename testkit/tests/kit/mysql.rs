@@ -12,10 +12,7 @@ async fn a_push_is_written_as_the_monolith_writes_it() {
     let row = db.row(db.push(members[1]).await).await;
     let ids = db.bulk_insert(2500, |n| Push::to(members[n % 3])).await;
 
-    assert_eq!(
-        (row.status, row.retry_count, row.receiver_id),
-        (Status::Pending, 0, members[1])
-    );
+    assert_eq!((row.status, row.retry_count, row.receiver_id), (Status::Pending, 0, members[1]));
     assert_eq!(row.next_retry_at, row.created_at + Duration::from_secs(60));
     assert_eq!(db.token_of(members[1]).await.as_deref(), Some("token-2"));
     assert!(db.rows().await[1..].iter().map(|row| row.id).eq(ids));
@@ -26,16 +23,10 @@ async fn the_relays_user_has_only_the_documented_grants() {
     let db = RentalDb::new().await;
     let mut conn = Conn::new(Opts::from_url(&db.url()).unwrap()).await.unwrap();
 
-    conn.query_drop("SELECT member_id, fcm_token FROM member")
-        .await
-        .unwrap();
+    conn.query_drop("SELECT member_id, fcm_token FROM member").await.unwrap();
     conn.query_drop("SHOW BINARY LOGS").await.unwrap();
-    conn.query_drop("SELECT name FROM member")
-        .await
-        .unwrap_err();
-    conn.query_drop("DELETE FROM notifications")
-        .await
-        .unwrap_err();
+    conn.query_drop("SELECT name FROM member").await.unwrap_err();
+    conn.query_drop("DELETE FROM notifications").await.unwrap_err();
 }
 
 #[tokio::test]
@@ -51,10 +42,7 @@ async fn the_user_of_a_plain_database_can_create_tables() {
 #[tokio::test]
 #[should_panic(expected = "missing")]
 async fn an_error_in_a_later_statement_is_not_missed() {
-    Database::new()
-        .await
-        .execute("SELECT 1; DO 2; DROP TABLE missing")
-        .await;
+    Database::new().await.execute("SELECT 1; DO 2; DROP TABLE missing").await;
 }
 
 #[tokio::test]

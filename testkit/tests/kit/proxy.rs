@@ -7,10 +7,7 @@ use tokio::net::TcpStream;
 /// Everything that comes back for one request, until the connection ends.
 async fn exchange(proxy: &Proxy) -> String {
     let mut stream = TcpStream::connect(proxy.address()).await.unwrap();
-    stream
-        .write_all(b"GET / HTTP/1.1\r\nconnection: close\r\n\r\n")
-        .await
-        .ok();
+    stream.write_all(b"GET / HTTP/1.1\r\nconnection: close\r\n\r\n").await.ok();
     let mut reply = String::new();
     stream.read_to_string(&mut reply).await.ok();
     reply
@@ -33,9 +30,7 @@ async fn a_stall_holds_everything_back_until_it_ends() {
     proxy.stall_all();
     let mut reply = std::pin::pin!(exchange(&proxy));
 
-    tokio::time::timeout(Duration::from_millis(200), &mut reply)
-        .await
-        .unwrap_err();
+    tokio::time::timeout(Duration::from_millis(200), &mut reply).await.unwrap_err();
     assert!(server.requests().is_empty());
     proxy.resume();
 

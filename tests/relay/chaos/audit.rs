@@ -69,7 +69,12 @@ pub async fn read_outbox(db: &Database, outbox: Outbox, history: &mut History) {
 pub async fn read_tokens(db: &Database) -> Vec<TokenChange> {
     type Entry = (u64, String, NaiveDateTime, Option<String>, Option<String>);
     let sql = "SELECT member_id, author, at, old_token, new_token FROM token_audit ORDER BY seq";
-    let change =
-        |(member, author, at, old, new): Entry| TokenChange { member, slot: slot_of(&author), at: at.and_utc(), old, new };
+    let change = |(member, author, at, old, new): Entry| TokenChange {
+        member,
+        slot: slot_of(&author),
+        at: at.and_utc(),
+        old,
+        new,
+    };
     db.query(sql).await.into_iter().map(change).collect()
 }

@@ -37,7 +37,8 @@ impl Injector {
         let mut lanes: [&[FaultKind]; SLOTS] = [&[long], first, second];
         rng.shuffle(&mut lanes);
 
-        let relays = self.stations.iter().zip(lanes).map(|(station, kinds)| self.harm_relay(station, kinds, rng.fork()));
+        let relays =
+            self.stations.iter().zip(lanes).map(|(station, kinds)| self.harm_relay(station, kinds, rng.fork()));
         let relays = join_all(relays);
         let mysql = self.restart_mysql(number * restarts..(number + 1) * restarts, rng.fork());
         tokio::join!(relays, mysql, self.take_destination_down(rng.fork()));
@@ -50,7 +51,8 @@ impl Injector {
             let is_long = matches!(kind, FreezePastLease | StallPastLease);
             // Half of the brief faults come at any moment, and the rest while a reply is on its way.
             let patience = if is_long { 5000 } else { 1000 * u64::from(rng.bool()) };
-            let row = timeout(Duration::from_millis(patience), self.receiver.aim_at(slot)).await.ok().and_then(Result::ok);
+            let row =
+                timeout(Duration::from_millis(patience), self.receiver.aim_at(slot)).await.ok().and_then(Result::ok);
             match kind {
                 Kill => station.relay().signal(Signal::SIGKILL),
                 Freeze | FreezePastLease => station.relay().freeze(),

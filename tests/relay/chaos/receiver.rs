@@ -39,7 +39,12 @@ struct State {
 
 impl Receiver {
     pub fn new(rng: Rng) -> Self {
-        Self(Arc::new(Mutex::new(State { rng, weather: Weather::Flaky, aims: HashMap::new(), requests: BTreeMap::new() })))
+        Self(Arc::new(Mutex::new(State {
+            rng,
+            weather: Weather::Flaky,
+            aims: HashMap::new(),
+            requests: BTreeMap::new(),
+        })))
     }
 
     pub fn fcm(&self, slot: Slot) -> FakeFcm {
@@ -52,7 +57,13 @@ impl Receiver {
             let message = request.message();
             let number = |path| message.pointer(path).and_then(|text| text.as_str()?.parse::<i64>().ok()).expect(path);
             let made_at = number("/apns/headers/apns-expiration") - number("/webpush/headers/TTL");
-            receiver.answer(slot, request.id, &request.token, second(made_at - 1)..second(made_at + 1), Reply::invalid_argument)
+            receiver.answer(
+                slot,
+                request.id,
+                &request.token,
+                second(made_at - 1)..second(made_at + 1),
+                Reply::invalid_argument,
+            )
         });
         fcm
     }

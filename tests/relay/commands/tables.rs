@@ -62,14 +62,7 @@ impl Fixture {
     pub async fn new(layout: &'static Layout, more_config: &str) -> Self {
         let (db, folder) = (Database::new().await, scratch_dir());
         let file = folder.path().join("relay.toml");
-        fs::write(
-            &file,
-            format!(
-                "[database]\ntime_zone = 'UTC'\n[stdout]\n{}\n{more_config}",
-                layout.config
-            ),
-        )
-        .unwrap();
+        fs::write(&file, format!("[database]\ntime_zone = 'UTC'\n[stdout]\n{}\n{more_config}", layout.config)).unwrap();
         let relay = relay().without_fcm().config(file).database(&db);
         match layout.definition {
             None => drop(relay.output(&["migrate"]).await.expect_success()),
@@ -82,12 +75,7 @@ impl Fixture {
                 db.execute(&create).await;
             }
         }
-        Self {
-            db,
-            relay,
-            layout,
-            _folder: folder,
-        }
+        Self { db, relay, layout, _folder: folder }
     }
 
     pub fn id(&self, number: u64) -> String {
@@ -95,20 +83,9 @@ impl Fixture {
     }
 
     pub async fn add(&self, number: u64, status: &str, age: Duration) {
-        let position = ["pending", "sent", "failed", "expired"]
-            .iter()
-            .position(|name| *name == status)
-            .unwrap();
-        let last_error = [
-            "NULL",
-            "NULL",
-            "'REJECTED: HTTP 422'",
-            "'EXPIRED: the TTL ended'",
-        ][position];
-        let (id, word) = (
-            (self.layout.id_in_sql)(&self.id(number)),
-            self.layout.words[position],
-        );
+        let position = ["pending", "sent", "failed", "expired"].iter().position(|name| *name == status).unwrap();
+        let last_error = ["NULL", "NULL", "'REJECTED: HTTP 422'", "'EXPIRED: the TTL ended'"][position];
+        let (id, word) = ((self.layout.id_in_sql)(&self.id(number)), self.layout.words[position]);
         let time = format!("NOW() - INTERVAL {} SECOND", age.as_secs());
         self.execute(&format!(
             "INSERT INTO outbox (id, payload, status, last_error, created_at, updated_at) \
@@ -119,31 +96,18 @@ impl Fixture {
 
     pub async fn set(&self, number: u64, assignments: &str) {
         let id = (self.layout.id_in_sql)(&self.id(number));
-        self.execute(&format!("UPDATE outbox SET {assignments} WHERE id = {id}"))
-            .await;
+        self.execute(&format!("UPDATE outbox SET {assignments} WHERE id = {id}")).await;
     }
 
     async fn execute(&self, sql: &str) {
-        self.db
-            .execute(&format!("SET time_zone = '+00:00'; {sql}"))
-            .await;
+        self.db.execute(&format!("SET time_zone = '+00:00'; {sql}")).await;
     }
 
     /// The numbers of the rows that `list` shows with these filters, in ascending order.
     pub async fn listed(&self, filters: &[&str]) -> Vec<u64> {
-        let rows = self
-            .relay
-            .output(&[&["list", "--json"], filters].concat())
-            .await
-            .expect_success()
-            .json();
+        let rows = self.relay.output(&[&["list", "--json"], filters].concat()).await.expect_success().json();
         let number = |row: &serde_json::Value| row["id"].as_str()?.rsplit(' ').next()?.parse().ok();
-        let mut numbers: Vec<u64> = rows
-            .as_array()
-            .unwrap()
-            .iter()
-            .map(|row| number(row).unwrap())
-            .collect();
+        let mut numbers: Vec<u64> = rows.as_array().unwrap().iter().map(|row| number(row).unwrap()).collect();
         numbers.sort_unstable();
         numbers
     }

@@ -2,10 +2,10 @@
 
 use std::time::Duration;
 
-use crate::chaos::history::{Answer, Change, Fault, History, Recipient, Request, RowId, Time, Write};
-use crate::chaos::{BACKOFF, LEASE};
 use super::rows::is_result_of;
 use super::{Report, SLACK};
+use crate::chaos::history::{Answer, Change, Fault, History, Recipient, Request, RowId, Time, Write};
+use crate::chaos::{BACKOFF, LEASE};
 
 /// From the relay's last look at its clock to the fake's, on a busy machine.
 const TRANSIT: Duration = Duration::from_secs(1);

@@ -1,9 +1,9 @@
 //! An accepted message that its relay did not record as SENT is what makes a duplicate. Each needs a fault that
 //! hit that very request, or that very relay between the reply and the end of the lease.
 
-use crate::chaos::history::{Answer, Fault, FaultKind, History, Request};
 use super::attempt::Attempt;
 use super::{Report, SLACK};
+use crate::chaos::history::{Answer, Fault, FaultKind, History, Request};
 
 pub fn check(attempt: &Attempt, history: &History, report: &mut Report) {
     let Some(request) = attempt.request.filter(|request| request.answer.is_accepted()) else { return };

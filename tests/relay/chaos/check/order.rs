@@ -2,9 +2,9 @@
 
 use std::collections::HashMap;
 
-use crate::chaos::history::{Fate, History, Recipient, RowId, Time, Write};
 use super::Report;
 use super::attempt::Attempt;
+use crate::chaos::history::{Fate, History, Recipient, RowId, Time, Write};
 
 pub const OVERTAKEN: &str = "requests that followed a higher id's because their row committed late";
 

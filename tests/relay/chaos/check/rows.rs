@@ -1,8 +1,8 @@
 //! Each row's end, and each step that a relay took it through.
 
+use super::Report;
 use crate::chaos::history::{Change, Fate, History, Recipient, RowId, Write};
 use crate::chaos::{BACKOFF, LEASE};
-use super::Report;
 
 pub fn check(history: &History, report: &mut Report) {
     for (&row, write) in &history.writes {
