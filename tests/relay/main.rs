@@ -1,5 +1,6 @@
 //! The end-to-end tests: the real binary between a real MySQL and the fakes of `testkit`.
 
+mod acks;
 mod backlog;
 mod chaos;
 mod commands;

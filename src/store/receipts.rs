@@ -1,0 +1,1 @@
+//! The side table that records receipts.
