@@ -102,6 +102,12 @@ impl Store {
                     .explain(|error| format!("cannot claim rows: {error}; SKIP LOCKED needs MySQL 8.0 or MariaDB 10.6"))
             },
         )?;
+        // InnoDB refuses to log a READ COMMITTED write as a statement.
+        if session.row("SELECT @@log_bin AND @@binlog_format = 'STATEMENT'").await?.flag() {
+            return Err(Error::Unfit(
+                "cannot claim rows while the server's binlog_format is STATEMENT; set it to ROW or MIXED".into(),
+            ));
+        }
         Ok(())
     }
 

@@ -39,7 +39,7 @@ fn claimed_ids(outcome: &ClaimOutcome) -> Vec<RowId> {
 }
 
 async fn claim(store: &Store, selection: Selection<'_>, room: usize) -> ClaimOutcome {
-    let claim = store.claim(selection, room, Newness::Unknown).await;
+    let claim = store.claim(selection, room, |_| Newness::Unknown).await;
     claim.unwrap().commit().await.unwrap()
 }
 
@@ -91,7 +91,7 @@ async fn concurrent_claims_by_index_and_by_id_take_each_row_once() {
 async fn an_open_claim_locks_only_its_own_batch_and_blocks_no_insert() {
     let (db, store, ids) = with_due_rows(200).await;
     let first_ten = Selection::Due { route: &Route(None), after: &Cursor::default(), limit: 10 };
-    let open = store.claim(first_ten, 10, Newness::Unknown).await.unwrap();
+    let open = store.claim(first_ten, 10, |_| Newness::Unknown).await.unwrap();
 
     let others = claim_due(&store, 1000).await;
     let first = db.row(ids[0]).await;
@@ -124,7 +124,7 @@ async fn a_claim_that_is_dropped_changes_nothing_and_frees_its_rows() {
     let (db, store, ids) = with_due_rows(1).await;
     let (before, wanted) = (db.rows().await, row_ids(&ids));
 
-    let claim = store.claim(Selection::Ids(&wanted), 1, Newness::Unknown);
+    let claim = store.claim(Selection::Ids(&wanted), 1, |_| Newness::Unknown);
     assert_eq!(claim.await.unwrap().ids(), wanted);
 
     drop(locking(&db, &outbox_row(ids[0])).await);
