@@ -12,8 +12,8 @@ tests:
       - &running
         series: up{job="outbox-relay", instance="a"}
         values: 1x240
-      - series: outbox_relay_build_info{job="outbox-relay", instance="a"}
-        values: 1x240
+      - series: outbox_relay_start_time_seconds{job="outbox-relay", instance="a"}
+        values: 0x59 3590x70
       - series: outbox_relay_dispatch_total{job="outbox-relay", instance="a", destination="fcm", outcome="sent"}
         values: 0x11 1x11 2x11 3x11 4x11 0x11 1x11 2x11 3x11 4x11 5x11
       - series: outbox_relay_dispatch_total{job="outbox-relay", instance="a", destination="fcm", outcome="failed"}
@@ -160,8 +160,8 @@ tests:
     interval: 1m
     input_series:
       - *running
-      - series: outbox_relay_build_info{job="outbox-relay", instance="a"}
-        values: 1x60
+      - series: outbox_relay_start_time_seconds{job="outbox-relay", instance="a"}
+        values: 0x60
       - series: outbox_relay_dispatch_total{job="outbox-relay", instance="a", destination="fcm", outcome="expired"}
         values: 0x19 1x40
     promql_expr_test:
@@ -193,8 +193,8 @@ tests:
     interval: 1m
     input_series:
       - *running
-      - series: outbox_relay_build_info{job="outbox-relay", instance="b"}
-        values: _x20 1x20
+      - series: outbox_relay_start_time_seconds{job="outbox-relay", instance="b"}
+        values: _x20 1190x20
       - series: outbox_relay_dispatch_total{job="outbox-relay", instance="b", destination="fcm", outcome="expired"}
         values: _x20 4x20
     promql_expr_test:
@@ -209,10 +209,8 @@ tests:
     interval: 1m
     input_series:
       - *running
-      - series: outbox_relay_build_info{job="outbox-relay", instance="a"}
-        values: 1x60
-      - series: outbox_relay_dispatch_total{job="outbox-relay", instance="a", destination="fcm", outcome="sent"}
-        values: 40x29 0x30
+      - series: outbox_relay_start_time_seconds{job="outbox-relay", instance="a"}
+        values: 0x29 1790x30
       - series: outbox_relay_dispatch_total{job="outbox-relay", instance="a", destination="fcm", outcome="expired"}
         values: 1x60
     promql_expr_test:
@@ -227,8 +225,8 @@ tests:
     interval: 1m
     input_series:
       - *running
-      - series: outbox_relay_build_info{job="outbox-relay", instance="a"}
-        values: 1x19 stale _x14 1x40
+      - series: outbox_relay_start_time_seconds{job="outbox-relay", instance="a"}
+        values: 0x49 2990x25
       - series: outbox_relay_dispatch_total{job="outbox-relay", instance="a", destination="fcm", outcome="expired"}
         values: 5x19 stale _x14 5x14 0x25
     promql_expr_test:
@@ -236,12 +234,22 @@ tests:
       - {expr: *firing, eval_time: 44m, exp_samples: []}
       - {expr: *firing, eval_time: 51m, exp_samples: []}
 
+  - name: old expiries do not page when Prometheus first meets a relay
+    interval: 1m
+    input_series:
+      - *running
+      - series: outbox_relay_start_time_seconds{job="outbox-relay", instance="a"}
+        values: _x30 0x10
+      - series: outbox_relay_dispatch_total{job="outbox-relay", instance="a", destination="fcm", outcome="expired"}
+        values: _x30 5x10
+    promql_expr_test:
+      - {expr: *firing, eval_time: 30m, exp_samples: []}
+      - {expr: *firing, eval_time: 35m, exp_samples: []}
+
   - name: a key that fails on an idle relay pages until it works again
     interval: 1m
     input_series:
       - *running
-      - series: outbox_relay_build_info{job="outbox-relay", instance="a"}
-        values: 1x60
       - series: outbox_relay_destination_paused{job="outbox-relay", instance="a", destination="fcm"}
         values: 0x19 1x14 0x10
       - series: outbox_relay_failures_total{job="outbox-relay", instance="a", destination="fcm", cause="CREDENTIALS"}
@@ -331,6 +339,46 @@ tests:
         eval_time: 8m
         exp_samples:
           - {labels: '{alertname="OutboxRelayDestinationDown", severity="page"}', value: 1}
+
+  - name: an outage at five an hour pauses nothing, and pages before the row has failed
+    interval: 1m
+    input_series:
+      - *running
+      - series: outbox_relay_dispatch_total{job="outbox-relay", instance="a", destination="fcm", outcome="sent"}
+        values: 3x40
+      - series: outbox_relay_dispatch_total{job="outbox-relay", instance="a", destination="fcm", outcome="retry"}
+        values: 0x19 2x1 3x20
+      - series: outbox_relay_dispatch_total{job="outbox-relay", instance="a", destination="fcm", outcome="failed"}
+        values: 0x26 1x13
+      - series: outbox_relay_pending_rows{job="outbox-relay", instance="a"}
+        values: 0x19 1x6 0x13
+      - series: outbox_relay_failures_total{job="outbox-relay", instance="a", destination="fcm", cause="TRANSPORT"}
+        values: 0x11 1x2 2x2 3x1 5 6 7x1 8x2 10x2 11x10
+    promql_expr_test:
+      - {expr: *firing, eval_time: 19m, exp_samples: []}
+      - expr: *firing
+        eval_time: 23m
+        exp_samples:
+          - {labels: '{alertname="OutboxRelayDestinationDown", severity="page"}', value: 1}
+
+  - name: one row that fails every try while the checks pass raises nothing
+    interval: 1m
+    input_series:
+      - *running
+      - series: outbox_relay_dispatch_total{job="outbox-relay", instance="a", destination="fcm", outcome="sent"}
+        values: 3x40
+      - series: outbox_relay_dispatch_total{job="outbox-relay", instance="a", destination="fcm", outcome="retry"}
+        values: 0x19 2x1 3x20
+      - series: outbox_relay_dispatch_total{job="outbox-relay", instance="a", destination="fcm", outcome="failed"}
+        values: 0x26 1x13
+      - series: outbox_relay_pending_rows{job="outbox-relay", instance="a"}
+        values: 0x19 1x6 0x13
+      - series: outbox_relay_failures_total{job="outbox-relay", instance="a", destination="fcm", cause="UNAVAILABLE"}
+        values: 0x19 2x1 3x4 4x13
+    promql_expr_test:
+      - {expr: *firing, eval_time: 23m, exp_samples: []}
+      - {expr: *firing, eval_time: 26m, exp_samples: []}
+      - {expr: *firing, eval_time: 31m, exp_samples: []}
 
   - name: a destination that one relay has paused is a ticket
     interval: 1m
@@ -459,6 +507,26 @@ tests:
       - {expr: *firing, eval_time: 25m, exp_samples: []}
       - {expr: *firing, eval_time: 31m, exp_samples: []}
       - {expr: *firing, eval_time: 33m, exp_samples: []}
+
+  - name: a retry that a new pod schedules before its first scrape is no stall
+    interval: 1m
+    input_series:
+      - *running
+      - series: outbox_relay_start_time_seconds{job="outbox-relay", instance="b"}
+        values: _x20 1190x20
+      - series: outbox_relay_dispatch_total{job="outbox-relay", instance="b", destination="fcm", outcome="retry"}
+        values: _x20 1x20
+      - series: outbox_relay_pending_rows{job="outbox-relay", instance="b"}
+        values: _x20 1x9 0x10
+      - series: outbox_relay_slow_lane_rows{job="outbox-relay", instance="b"}
+        values: _x20 0x20
+      - series: outbox_relay_held_rows{job="outbox-relay", instance="b"}
+        values: _x20 0x20
+      - series: outbox_relay_database_up{job="outbox-relay", instance="b"}
+        values: _x20 1x20
+    promql_expr_test:
+      - {expr: *firing, eval_time: 25m, exp_samples: []}
+      - {expr: *firing, eval_time: 29m, exp_samples: []}
 
   - name: rows in the slow lane are a ticket, not a stall or a backlog
     interval: 1m

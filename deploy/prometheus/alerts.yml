@@ -8,18 +8,16 @@ groups:
     rules:
       # What a relay counts between its start and its first scrape, `increase()` never sees. That is
       # when rows expire after downtime, so a new relay's count is taken whole.
-      - record: instance:outbox_relay_started:10m
+      - record: instance:outbox_relay_dispatch:increase10m
         expr: |
-          sum by (job, instance) (resets(outbox_relay_dispatch_total[10m])) > 0
-          or (
-            group by (job, instance) (outbox_relay_build_info)
-            unless group by (job, instance) (last_over_time(outbox_relay_build_info[6h] offset 10m))
-          )
+          (outbox_relay_dispatch_total > 0 and on (job, instance) time() - outbox_relay_start_time_seconds < 600)
+          or increase(outbox_relay_dispatch_total[10m])
 
-      - record: instance:outbox_relay_expired:increase10m
+      # Outage failures that no row accounts for are those of an idle relay's checks.
+      - record: destination:outbox_relay_failed_checks:increase10m
         expr: |
-          (outbox_relay_dispatch_total{outcome="expired"} > 0 and on (job, instance) instance:outbox_relay_started:10m)
-          or increase(outbox_relay_dispatch_total{outcome="expired"}[10m])
+          sum by (job, destination) (increase(outbox_relay_failures_total{cause=~"TRANSPORT|TIMEOUT|UNAVAILABLE|INTERNAL"}[10m]))
+          - sum by (job, destination) (increase(outbox_relay_dispatch_total{outcome!="sent"}[10m]))
 
       - record: instance:outbox_relay_refusals:increase5m
         expr: increase(outbox_relay_failures_total{cause=~"CREDENTIALS|WRONG_URL"}[5m])
@@ -63,7 +61,7 @@ groups:
           runbook: docs/runbook.md#outboxrelaydatabasedown
 
       - alert: OutboxRelayRowsExpiring
-        expr: sum by (job, destination) (instance:outbox_relay_expired:increase10m) > 0
+        expr: sum by (job, destination) (instance:outbox_relay_dispatch:increase10m{outcome="expired"}) > 0
         labels: {severity: page}
         annotations:
           summary: Rows expired without being sent.
@@ -81,15 +79,20 @@ groups:
           summary: The destination refuses a relay's credentials or URL.
           runbook: docs/runbook.md#outboxrelaycredentialsfailing
 
+      # A pause takes five failing recipients, which a quiet outbox needs an hour for. Its checks tell sooner.
       - alert: OutboxRelayDestinationDown
         expr: |
-          min by (job, destination) (outbox_relay_destination_paused) == 1
+          (
+            min by (job, destination) (outbox_relay_destination_paused) == 1
+            or destination:outbox_relay_failed_checks:increase10m > 1.5
+            and sum by (job, destination) (instance:outbox_relay_dispatch:increase10m{outcome="sent"}) == 0
+          )
           and on (job) max by (job) (outbox_relay_pending_rows) > 0
           unless on (job, destination) instance:outbox_relay_refusals:increase5m > 0
         for: 3m
         labels: {severity: page}
         annotations:
-          summary: Every relay has paused the destination, and rows are waiting.
+          summary: No relay gets through to the destination, and rows are waiting.
           runbook: docs/runbook.md#outboxrelaydestinationdown
 
       # Such a row is tried at least every 30 s. `for` outlasts the window, so a single failure stays quiet.
@@ -115,7 +118,7 @@ groups:
       - alert: OutboxRelayStalled
         expr: |
           max by (job) (outbox_relay_pending_rows) > 0
-          and sum by (job) (increase(outbox_relay_dispatch_total[10m])) == 0
+          and sum by (job) (instance:outbox_relay_dispatch:increase10m) == 0
           and max by (job) (outbox_relay_database_up) == 1
           unless max by (job) (outbox_relay_slow_lane_rows + outbox_relay_held_rows) > 0
           unless on (job) min by (job, destination) (outbox_relay_destination_paused) == 1
