@@ -18,11 +18,19 @@ fn fails(id: u64, earlier_tries: usize) -> bool {
     id.is_multiple_of(5) && earlier_tries == 0
 }
 
+#[derive(Clone, Copy, PartialEq)]
+enum Release {
+    /// Writes a row that is due in a minute, and sends it at once.
+    Handler,
+    /// Writes a row that is due now, and leaves it.
+    NewWriter,
+}
+
 /// A stand-in for the monolith. Its sender takes no locks: it sends a new row at once, and polls due rows.
 struct Monolith<'a> {
     stack: &'a Stack,
     member: u64,
-    sends_at_once: [Cell<bool>; INSTANCES],
+    instances: [Cell<Release>; INSTANCES],
     polls: Cell<bool>,
     rounds_of_polls: Cell<usize>,
     is_open: Cell<bool>,
@@ -35,7 +43,7 @@ impl<'a> Monolith<'a> {
         Self {
             stack,
             member: stack.db.add_member("token").await,
-            sends_at_once: [true; INSTANCES].map(Cell::new),
+            instances: [Release::Handler; INSTANCES].map(Cell::new),
             polls: true.into(),
             rounds_of_polls: 0.into(),
             is_open: true.into(),
@@ -49,7 +57,7 @@ impl<'a> Monolith<'a> {
         let is_done = Cell::new(false);
         let serve = async |request: usize| {
             while self.is_open.get() {
-                self.rent(self.sends_at_once[request % INSTANCES].get()).await;
+                self.rent(self.instances[request % INSTANCES].get()).await;
                 tokio::time::sleep(Duration::from_millis(20)).await;
             }
         };
@@ -76,8 +84,8 @@ impl<'a> Monolith<'a> {
         tokio::join!(rentals, polls, steps);
     }
 
-    /// The row says whose it is: the writer's for a minute, or anyone's at once.
-    async fn rent(&self, sends_at_once: bool) {
+    async fn rent(&self, release: Release) {
+        let sends_at_once = release == Release::Handler;
         let push = Push::to(self.member);
         let push = if sends_at_once { push } else { push.next_retry_at(seoul_now()) };
         let id = self.stack.db.commit(push).await;
@@ -107,9 +115,9 @@ impl<'a> Monolith<'a> {
     }
 
     /// A rolling deploy: the instances change one by one, with rentals in between.
-    async fn roll_out_send_at_once(&self, on: bool) {
-        for instance in &self.sends_at_once {
-            instance.set(on);
+    async fn roll_out(&self, release: Release) {
+        for instance in &self.instances {
+            instance.set(release);
             self.take_more_rentals().await;
         }
     }
@@ -138,7 +146,7 @@ impl<'a> Monolith<'a> {
     }
 }
 
-/// The relay with the shipped head start, and an FCM as slow and as unreliable as the stand-in's.
+/// The relay as the guide sets it up, and an FCM as slow and as unreliable as the stand-in's.
 fn relay(stack: &Stack) -> RelayCommand {
     let mut tried = std::collections::HashSet::new();
     stack.fcm.script(move |sent| {
@@ -146,7 +154,7 @@ fn relay(stack: &Stack) -> RelayCommand {
         let reply = if failed { Reply::third_party_auth_error() } else { Reply::ok() };
         reply.after(SEND_TIME)
     });
-    let relay = stack.relay().set("poller.interval", "100ms");
+    let relay = stack.relay().set("poller.head_start", "0").set("poller.interval", "100ms");
     relay.set("retry.backoff", r#"["300ms", "300ms", "300ms"]"#)
 }
 
@@ -154,19 +162,18 @@ fn relay(stack: &Stack) -> RelayCommand {
 async fn the_cut_over_and_the_way_back_send_each_push_once() {
     let stack = stack().await;
     let monolith = Monolith::new(&stack).await;
-    let beside_the_sender = relay(&stack).set("poller.head_start", "0");
 
     let steps = async {
         monolith.take_more_rentals().await;
-        monolith.switch_polls(false).await;
-        let relay = beside_the_sender.start().await;
+        monolith.switch_polls(false).await; // Step 1
+        let relay = relay(&stack).start().await; // Step 2
         monolith.take_more_rentals().await;
-        monolith.roll_out_send_at_once(false).await;
+        monolith.roll_out(Release::NewWriter).await; // Step 3
 
-        monolith.roll_out_send_at_once(true).await;
-        assert!(relay.terminate().await.success());
+        monolith.roll_out(Release::Handler).await; // Step 4
+        assert!(relay.terminate().await.success()); // Step 5
         monolith.take_more_rentals().await;
-        monolith.switch_polls(true).await;
+        monolith.switch_polls(true).await; // Step 6
     };
     monolith.serve_during(steps).await;
 
@@ -179,7 +186,7 @@ async fn the_quick_way_back_from_a_relay_that_cannot_deliver_sends_each_push_onc
     let stack = stack().await;
     let monolith = Monolith::new(&stack).await;
     monolith.polls.set(false);
-    monolith.sends_at_once.iter().for_each(|on| on.set(false));
+    monolith.instances.iter().for_each(|instance| instance.set(Release::NewWriter));
     let relay = relay(&stack).start().await;
 
     let steps = async {
@@ -188,9 +195,9 @@ async fn the_quick_way_back_from_a_relay_that_cannot_deliver_sends_each_push_onc
         relay.wait_for_log("handed_back").await;
         monolith.take_more_rentals().await;
 
-        assert!(relay.terminate().await.success());
-        monolith.switch_polls(true).await;
-        monolith.roll_out_send_at_once(true).await;
+        assert!(relay.terminate().await.success()); // Step 5
+        monolith.switch_polls(true).await; // Step 6
+        monolith.roll_out(Release::Handler).await; // Step 4
     };
     monolith.serve_during(steps).await;
 
@@ -205,7 +212,7 @@ async fn the_senders_poll_leaves_a_row_alone_until_a_killed_relays_lease_ends() 
     let relay = relay.set("dispatch.timeout", "2s").set("dispatch.lease", "4s");
     let relay = relay.start().await;
     stack.fcm.always(Reply::hang());
-    monolith.rent(false).await;
+    monolith.rent(Release::NewWriter).await;
     stack.fcm.wait_for_requests(1).await;
     relay.kill().await;
     let leased = stack.db.row(1).await;
