@@ -6,7 +6,7 @@ services:
   relay:
     image: outbox-relay:0.1.0
     build:
-      context: ../..
+      context: ..
     restart: unless-stopped
     # Longer than dispatch.drain (20 s).
     stop_grace_period: 30s
