@@ -1,8 +1,9 @@
 //! Delivers the rows of a MySQL outbox table to FCM and webhooks.
 //!
-//! Imports run one way: `cli`, `relay`, `intake`, `dispatch`, then `store` beside `destination` and `message`,
+//! Imports run one way: `cli`, `relay`, `intake` beside `acks`, `dispatch`, then `store` beside `destination` and `message`,
 //! and last `row`. The library exists for the binary and its tests, and promises no stable interface.
 
+mod acks;
 pub mod cli;
 pub mod config;
 mod destination;

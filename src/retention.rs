@@ -9,7 +9,7 @@ use std::{
 use backon::{ExponentialBuilder, Retryable};
 
 use crate::{
-    config::Retention,
+    config::{Acks, Retention},
     metrics::Metrics,
     row::{Status, Time, between},
     store::{self, Parent, Store, Walk},
@@ -57,13 +57,45 @@ pub fn overdue(store: &Store, config: &Retention) -> [Walk; 3] {
 pub async fn purge(store: &Store, config: &Retention, deleted: impl FnMut(Status, usize)) -> store::Result<Ending> {
     let batches_left = if config.max_batches == 0 { usize::MAX } else { config.max_batches };
     let mut run = Run { store, config, parents: store.parents().await?, batches_left, deleted };
+    let mut ending = run.pass().await?;
     for _ in 1..PASSES {
-        match run.pass().await? {
-            Ending::Locked => tokio::time::sleep(BETWEEN_PASSES).await,
-            ending => return Ok(ending),
+        if ending == Ending::Locked {
+            tokio::time::sleep(BETWEEN_PASSES).await;
+            ending = run.pass().await?;
         }
     }
-    run.pass().await
+    let Some(acks) = &config.acks else { return Ok(ending) };
+    let receipts_ending = purge_receipts(store, config, acks, batches_left).await?;
+    Ok(if ending == Ending::Complete { receipts_ending } else { ending })
+}
+
+/// A receipt outlasts its row, which would otherwise look unconfirmed, and the time in which it could come again.
+async fn purge_receipts(store: &Store, config: &Retention, acks: &Acks, mut batches: usize) -> store::Result<Ending> {
+    let mut before = store.now() - *config.sent.max(acks.max_age);
+    if let Some(oldest_left) = store.next_ids(&mut store.past_retention(Status::Sent, *config.sent), 1).await?.pop() {
+        before = store.find(&oldest_left).await?.map_or(before, |row| row.created_at.min(before));
+    }
+    let table = store.receipts(acks);
+    let (mut last, mut deleted, mut ending) = (None, 0, Ending::Complete);
+    loop {
+        let mut receipts = table.sent_before(before, last.as_ref(), config.batch_size.get()).await?;
+        if receipts.is_empty() {
+            break;
+        }
+        if batches == 0 {
+            ending = Ending::Capped;
+            break;
+        }
+        let began = Instant::now();
+        let count = table.delete(&receipts).await?;
+        if count < receipts.len() {
+            ending = Ending::Locked;
+        }
+        (last, deleted, batches) = (receipts.pop(), deleted + count, batches - 1);
+        tokio::time::sleep(began.elapsed() / REST_DIVISOR).await;
+    }
+    tracing::info!(receipts = deleted, "deleted old receipts");
+    Ok(ending)
 }
 
 struct Run<'a, F> {

@@ -9,6 +9,7 @@ use super::{
     output::{Format, Report, span, table},
 };
 use crate::{
+    acks::Sample,
     config::{Config, Span},
     row::{Cause, Status},
     store::{Access, COUNT_LIMIT, Filter, Store},
@@ -16,10 +17,12 @@ use crate::{
 
 /// Causes are tallied over at most this many rows of each status.
 const SAMPLE: usize = 1000;
+/// Acknowledgements are looked up for at most this many sent rows.
+const ACKS_SAMPLE: usize = 10_000;
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// How far back to look for the causes of failures
+    /// How far back to look for the causes of failures, and for acknowledgements
     #[arg(long, value_name = "AGE", default_value = "24h")]
     newer_than: Span,
     #[command(flatten)]
@@ -43,6 +46,20 @@ struct Summary {
     causes: Vec<Tally>,
     /// The statuses that had more rows in the window than were tallied.
     causes_capped: Vec<&'static str>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    acks: Option<Acknowledged>,
+}
+
+/// Of the rows in the window that were sent through FCM.
+#[derive(Serialize)]
+struct Acknowledged {
+    sent: usize,
+    confirmed: usize,
+    confirmed_share: Option<f64>,
+    to_device_p50_seconds: Option<f64>,
+    to_device_p99_seconds: Option<f64>,
+    /// Whether the window has more sent rows than were looked up.
+    capped: bool,
 }
 
 #[derive(Serialize)]
@@ -78,6 +95,7 @@ pub async fn run(config: &Config, args: Args) -> anyhow::Result<Exit> {
         causes_window_seconds: args.newer_than.as_secs(),
         causes,
         causes_capped,
+        acks: tally_acks(&store, config, *args.newer_than).await?,
     })?;
     Ok(Exit::Done)
 }
@@ -98,6 +116,46 @@ async fn tally_causes(store: &Store, window: Duration) -> anyhow::Result<(Vec<Ta
     Ok((tallies, capped))
 }
 
+async fn tally_acks(store: &Store, config: &Config, window: Duration) -> anyhow::Result<Option<Acknowledged>> {
+    let Some(acks) = &config.acks else { return Ok(None) };
+    // As a filter, the window would make MySQL read all of a table that has no index on `created_at`.
+    let sample = Sample::read(store, config, acks, &Filter::default(), ACKS_SAMPLE).await?;
+    let since = store.now() - window;
+    let recent: Vec<_> = sample.pushes.iter().filter(|push| push.row.start() >= since).collect();
+    let mut times: Vec<_> = recent.iter().filter_map(|push| push.to_device).collect();
+    times.sort();
+    let percentile = |percent: usize| {
+        let rank = (times.len() * percent).div_ceil(100);
+        Some(times[rank.checked_sub(1)?].as_secs_f64())
+    };
+    Ok(Some(Acknowledged {
+        sent: recent.len(),
+        confirmed: times.len(),
+        confirmed_share: (!recent.is_empty()).then(|| times.len() as f64 / recent.len() as f64),
+        to_device_p50_seconds: percentile(50),
+        to_device_p99_seconds: percentile(99),
+        capped: sample.stopped_at.is_some_and(|created_at| created_at >= since),
+    }))
+}
+
+impl Acknowledged {
+    fn text(&self) -> String {
+        // Rounded down, so that 100 % means every one.
+        let share = (self.confirmed * 1000).checked_div(self.sent);
+        let share = share.map(|tenths| format!(" ({}.{} %)", tenths / 10, tenths % 10)).unwrap_or_default();
+        let times = self.to_device_p50_seconds.zip(self.to_device_p99_seconds);
+        let times = times.map_or("-".to_owned(), |(p50, p99)| format!("median {p50:.3} s, 99th percentile {p99:.3} s"));
+        let mut text = table([
+            ["confirmed".to_owned(), format!("{} of {}{share}", self.confirmed, self.sent)],
+            ["to the device".to_owned(), times],
+        ]);
+        if self.capped {
+            text += &format!("\nOnly the newest {ACKS_SAMPLE} sent rows were looked up.");
+        }
+        text
+    }
+}
+
 impl Report for Summary {
     fn text(&self) -> String {
         let line = |name: &str, count: u64| {
@@ -116,8 +174,11 @@ impl Report for Summary {
             line("failed", self.failed),
             line("expired", self.expired),
         ]);
+        let window = span(Duration::from_secs(self.causes_window_seconds));
+        if let Some(acks) = &self.acks {
+            text += &format!("\n\nPushes newer than {window}:\n{}", acks.text());
+        }
         if !self.causes.is_empty() {
-            let window = span(Duration::from_secs(self.causes_window_seconds));
             let lines =
                 self.causes.iter().map(|tally| [tally.cause.into(), tally.status.into(), tally.rows.to_string()]);
             let causes = table([["CAUSE", "STATUS", "ROWS"].map(String::from)].into_iter().chain(lines));

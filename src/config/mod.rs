@@ -19,7 +19,7 @@ use serde::Deserialize;
 
 pub use self::{
     file::{read_text, read_toml},
-    values::{Schedule, Span},
+    values::{Origin, Schedule, Span},
 };
 use crate::row::{Policies, Policy, Status};
 
@@ -57,6 +57,9 @@ impl Config {
     pub fn load(path: &Path) -> anyhow::Result<Self> {
         let mut config: Self = file::read_toml_with_overrides(path, std::env::vars_os())?;
         config.anchor_paths(path.parent().unwrap_or(Path::new("")));
+        if let Some(retention) = &mut config.retention {
+            retention.acks.clone_from(&config.acks);
+        }
         rules::check(&config).with_context(|| path.display().to_string())?;
         Ok(config)
     }
@@ -375,6 +378,9 @@ pub struct Retention {
     pub failed: Span,
     pub batch_size: NonZeroUsize,
     pub max_batches: usize,
+    /// A copy of `[acks]`, whose table a purge also covers.
+    #[serde(skip)]
+    pub acks: Option<Acks>,
 }
 
 impl Default for Retention {
@@ -386,6 +392,7 @@ impl Default for Retention {
             failed: Span::seconds::<{ 30 * 86_400 }>(),
             batch_size: const { NonZeroUsize::new(500).unwrap() },
             max_batches: 0,
+            acks: None,
         }
     }
 }
@@ -398,8 +405,10 @@ pub struct Acks {
     pub secrets: Vec<SecretString>,
     pub secrets_file: Option<PathBuf>,
     pub table: String,
-    pub allowed_origins: Vec<String>,
+    pub allowed_origins: Vec<Origin>,
+    pub max_age: Span,
     pub rate_limit: NonZeroU32,
+    pub max_connections: NonZeroU32,
 }
 
 impl Default for Acks {
@@ -410,7 +419,9 @@ impl Default for Acks {
             secrets_file: None,
             table: "outbox_receipts".into(),
             allowed_origins: Vec::new(),
+            max_age: Span::seconds::<{ 2 * 86_400 }>(),
             rate_limit: const { NonZeroU32::new(20_000).unwrap() },
+            max_connections: const { NonZeroU32::new(2000).unwrap() },
         }
     }
 }

@@ -8,6 +8,7 @@ use crate::row::Status;
 pub fn check(config: &Config) -> anyhow::Result<()> {
     spans(config)?;
     destinations(config)?;
+    acks(config)?;
 
     let word = |status| config.outbox.statuses.word(status).to_lowercase();
     ensure!(
@@ -32,6 +33,7 @@ fn spans(config: &Config) -> anyhow::Result<()> {
         ("dispatch.timeout".to_owned(), dispatch.timeout),
     ];
     positive.extend(config.fcm.iter().map(|fcm| ("fcm.check_interval".to_owned(), fcm.check_interval)));
+    positive.extend(config.acks.iter().map(|acks| ("acks.max_age".to_owned(), acks.max_age)));
     positive.extend(
         config.retry.kinds.iter().filter_map(|(name, kind)| Some((format!("retry.kinds.{name}.ttl"), kind.ttl?))),
     );
@@ -65,6 +67,16 @@ fn destinations(config: &Config) -> anyhow::Result<()> {
         names.len() == 1 || config.outbox.columns().destination.is_some(),
         "several destinations are configured ({}), but no column chooses among them; set outbox.columns.destination",
         names.join(", ")
+    );
+    Ok(())
+}
+
+fn acks(config: &Config) -> anyhow::Result<()> {
+    let Some(acks) = &config.acks else { return Ok(()) };
+    ensure!(config.fcm.is_some(), "only FCM messages carry a receipt; add an [fcm] section, or remove [acks]");
+    ensure!(
+        !acks.table.eq_ignore_ascii_case(&config.outbox.table),
+        "acks.table is the outbox itself; give the receipts a table of their own"
     );
     Ok(())
 }

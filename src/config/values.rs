@@ -70,6 +70,35 @@ impl<'de> Deserialize<'de> for Schedule {
     }
 }
 
+/// A web origin as a browser writes it in the `Origin` header, or `*` for any.
+#[derive(Debug, Clone)]
+pub struct Origin(String);
+
+impl Origin {
+    pub fn allows(&self, header: &[u8]) -> bool {
+        self.0 == "*" || self.0.as_bytes() == header
+    }
+}
+
+impl<'de> Deserialize<'de> for Origin {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        let text = String::deserialize(deserializer)?;
+        if text == "*" {
+            return Ok(Self(text));
+        }
+        let origin = url::Url::parse(&text).ok().and_then(|url| {
+            let host = url.host_str().filter(|host| !host.contains('*'))?;
+            let port = url.port().map(|port| format!(":{port}")).unwrap_or_default();
+            matches!(url.path(), "" | "/").then(|| format!("{}://{host}{port}", url.scheme()))
+        });
+        origin.map(Self).ok_or_else(|| {
+            D::Error::custom(format!(
+                r#"{text:?} is not an origin; write a scheme and a whole host with no path, such as "https://app.example.com""#
+            ))
+        })
+    }
+}
+
 pub fn zone<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Tz, D::Error> {
     let text = String::deserialize(deserializer)?;
     text.trim().parse().map_err(|_| {

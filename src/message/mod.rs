@@ -1,14 +1,16 @@
 //! Makes a message from what the load query returned.
 
+mod receipt;
 mod templates;
 
-use std::borrow::Cow;
+use std::{borrow::Cow, sync::Arc};
 
 use anyhow::ensure;
 
+pub use self::receipt::{Notary, Seal};
 use self::templates::Templates;
 use crate::{
-    config,
+    config::Config,
     row::{Cause, Failure, Fault, RowId, Source, Time},
 };
 
@@ -25,12 +27,16 @@ pub struct Content<'a> {
 pub struct Composer {
     templates: Option<Templates>,
     id_prefix: String,
+    /// Absent without `[acks]`.
+    pub notary: Option<Arc<Notary>>,
 }
 
 impl Composer {
-    pub fn new(config: &config::Message) -> anyhow::Result<Self> {
-        let templates = config.templates.as_deref().map(|path| Templates::read(path, config)).transpose()?;
-        Ok(Self { templates, id_prefix: config.id_prefix.clone() })
+    pub fn new(config: &Config) -> anyhow::Result<Self> {
+        let Config { message, outbox, acks, .. } = config;
+        let templates = message.templates.as_deref().map(|path| Templates::read(path, message)).transpose()?;
+        let notary = acks.as_ref().map(|acks| Notary::new(acks, &outbox.table, &message.id_prefix)).transpose()?;
+        Ok(Self { templates, id_prefix: message.id_prefix.clone(), notary: notary.map(Arc::new) })
     }
 
     /// Checks that the load query's columns are enough to make messages from.
@@ -46,7 +52,8 @@ impl Composer {
     }
 
     pub fn message<'a>(&'a self, id: &RowId, source: &'a Source, now: Time, expires_at: Time) -> Message<'a> {
-        Message { id: format!("{}{id}", self.id_prefix), source, now, expires_at, receipt: None, composer: self }
+        let receipt = self.notary.as_ref().and_then(|notary| notary.sign(id, now));
+        Message { id: format!("{}{id}", self.id_prefix), source, now, expires_at, receipt, composer: self }
     }
 }
 

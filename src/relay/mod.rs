@@ -15,6 +15,7 @@ use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
 use self::tasks::Tasks;
 use crate::{
+    acks,
     config::Config,
     destination::{self, Destination, Routing},
     dispatch::{Context, Dispatcher, Rate, TokenCleaner, settle_results},
@@ -37,7 +38,7 @@ pub struct Parts {
 
 impl Parts {
     pub fn new(config: &Config) -> anyhow::Result<Self> {
-        Ok(Self { composer: Composer::new(&config.message)?, destinations: destination::from_config(config)? })
+        Ok(Self { composer: Composer::new(config)?, destinations: destination::from_config(config)? })
     }
 
     /// Checks that the load query selects what the templates and the destinations need.
@@ -95,7 +96,8 @@ fn stop_signal() -> anyhow::Result<impl Future<Output = ()>> {
 struct Drain {
     claims: TaskTracker,
     attempts: TaskTracker,
-    settler: TaskTracker,
+    /// The settler, and the two tasks that take receipts.
+    writers: TaskTracker,
     no_more_results: CancellationToken,
 }
 
@@ -106,8 +108,8 @@ impl Drain {
             stage.wait().await;
         }
         self.no_more_results.cancel();
-        self.settler.close();
-        self.settler.wait().await;
+        self.writers.close();
+        self.writers.wait().await;
     }
 }
 
@@ -123,8 +125,13 @@ async fn start(
     parts.check_columns(&store)?;
     let metrics = &health.metrics;
 
-    let (claims, attempts, settler, no_more_results) = Default::default();
-    let drain = Drain { claims, attempts, settler, no_more_results };
+    let (claims, attempts, writers, no_more_results) = Default::default();
+    let drain = Drain { claims, attempts, writers, no_more_results };
+    if let Some((acks, notary)) = config.acks.as_ref().zip(parts.composer.notary.clone()) {
+        let (listener, recorder) = acks::start(acks, notary, store.clone(), metrics, stopping.clone())?;
+        tasks.spawn("the receipt listener", drain.writers.track_future(listener));
+        tasks.spawn("the receipt recorder", drain.writers.track_future(recorder));
+    }
     let (results, queued_results) = mpsc::channel(QUEUED_RESULTS);
     let (freed_keys, queued_keys) = mpsc::channel(QUEUED_KEYS);
     let context = Arc::new(Context {
@@ -144,7 +151,7 @@ async fn start(
     });
     tasks.spawn(
         "the settler",
-        drain.settler.track_future(settle_results(store.clone(), queued_results, drain.no_more_results.clone())),
+        drain.writers.track_future(settle_results(store.clone(), queued_results, drain.no_more_results.clone())),
     );
 
     let (mut dispatchers, mut pollers) = (Vec::new(), Vec::new());
@@ -192,6 +199,7 @@ async fn open_store(pool: Arc<Pool>, config: &Config) -> store::Result<Store> {
     let open = || async {
         let store = Store::open(pool.clone(), config).await?;
         store.check_claims().await?;
+        store.check_receipts(config).await?;
         Ok(store)
     };
     let mut last_warning = None;

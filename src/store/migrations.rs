@@ -29,6 +29,13 @@ impl Migrations {
         if_taken: "describe it in [outbox.columns], or set another outbox.table",
         steps: &[include_str!("../../migrations/outbox/0001_create.sql")],
     };
+
+    pub const RECEIPTS: Self = Self {
+        name: "outbox_receipts",
+        telltale_column: "outbox_table",
+        if_taken: "set another acks.table",
+        steps: &[include_str!("../../migrations/receipts/0001_create.sql")],
+    };
 }
 
 impl Pool {

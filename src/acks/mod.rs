@@ -1,0 +1,29 @@
+//! Takes back the receipts that messages carry, and records them. Nothing here touches a row of the outbox.
+
+mod connections;
+mod desk;
+mod listener;
+mod recorder;
+mod sample;
+
+use std::sync::Arc;
+
+use tokio_util::sync::CancellationToken;
+
+pub use self::sample::Sample;
+use self::{desk::Desk, listener::Listener};
+use crate::{config::Acks, message::Notary, metrics::Metrics, store::Store};
+
+/// Binds `acks.listen`, and returns the listener's task and the recorder's. Once `stopping` is cancelled, both end
+/// when the receipts in hand have been answered.
+pub fn start(
+    config: &Acks,
+    notary: Arc<Notary>,
+    store: Arc<Store>,
+    metrics: &Arc<Metrics>,
+    stopping: CancellationToken,
+) -> anyhow::Result<(impl Future<Output = ()> + use<>, impl Future<Output = ()> + use<>)> {
+    let (queue, recorder) = recorder::start(store.receipts(config), metrics.clone());
+    let desk = Desk::new(config, notary, store, queue, metrics.clone());
+    Ok((Listener::bind(config, desk, stopping)?.run(), recorder))
+}
