@@ -15,7 +15,7 @@ const FORM: &str = "mysql://user:password@host:port/database";
 const MAX_PACKET: usize = 1 << 30;
 
 pub struct Address {
-    options: Opts,
+    pub(super) options: Opts,
     /// `ssl-mode=PREFERRED`: a server without TLS is acceptable.
     tls_is_optional: bool,
 }

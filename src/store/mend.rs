@@ -1,1 +1,134 @@
 //! Replays and cancels rows for an operator.
+
+use std::collections::{HashMap, HashSet};
+
+use super::{Filter, Result, Store, rows::RowWrite, sql::id_list, table::Table, time_column::TimeColumn};
+use crate::row::{Cause, Change, Row, RowId, Status, Time};
+
+/// With a `last_error` the row does not count as new, so it is taken neither for one from a wrong zone nor for one
+/// that the binlog missed.
+const REPLAYED: &str = "REPLAYED: waits for its first new try";
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Mend {
+    Replay,
+    Cancel,
+}
+
+impl Mend {
+    /// The statuses that it applies to.
+    pub fn statuses(self) -> &'static [Status] {
+        match self {
+            Self::Replay => &[Status::Failed, Status::Expired],
+            Self::Cancel => &[Status::Pending],
+        }
+    }
+}
+
+/// What became of a batch. The rows that are in none of the lists are gone, or no longer match.
+#[derive(Default)]
+pub struct Mended {
+    /// As they were before.
+    pub overwritten: Vec<Row>,
+    pub in_flight: Vec<RowId>,
+    /// Another transaction holds them.
+    pub locked: Vec<RowId>,
+}
+
+impl Store {
+    /// Mends, in one transaction, those of the rows that still have one of `statuses` and pass `filter`.
+    pub async fn mend(&self, mend: Mend, ids: &[RowId], statuses: &[Status], filter: &Filter) -> Result<Mended> {
+        let table = self.table();
+        let allowed = mend.statuses().iter().filter(|status| statuses.contains(status));
+        let matches =
+            allowed.fold("FALSE".to_owned(), |any, status| format!("{any} OR ({})", table.matches(*status, filter)));
+        let among = |ids: String| format!("FROM {} WHERE {} IN ({ids})", table.by_id(), table.id);
+        let lock = format!("SELECT {matches}, {} {} FOR UPDATE SKIP LOCKED", table.row_columns(), among(id_list(ids)));
+
+        let mut session = self.pool.session().await?;
+        let (mut mended, mut skipped) = (Mended::default(), ids.iter().collect::<HashSet<_>>());
+        let now = self.now();
+        for mut cells in session.begin(&lock).await.map_err(|error| table.needs_update(error))? {
+            let (is_match, row) = (cells.flag(), table.read_found(&mut cells, now)?);
+            skipped.remove(&row.id);
+            // A claim clears the cause, so such a row may match again once its try has ended.
+            if mend == Mend::Cancel && row.is_in_flight(now) {
+                mended.in_flight.push(row.id);
+            } else if is_match {
+                mended.overwritten.push(row);
+            }
+        }
+        // SKIP LOCKED does not tell a locked row from a deleted one.
+        if !skipped.is_empty() {
+            for mut cells in session.rows(&format!("SELECT {} {}", table.id, among(id_list(skipped)))).await? {
+                mended.locked.push(table.read_id(&mut cells)?);
+            }
+        }
+
+        let rows = &mended.overwritten;
+        let (mut statements, changes): (_, Vec<_>) = match mend {
+            Mend::Replay => {
+                let change = |row| replayed(row, table.next_retry_at.stamp(None, now));
+                (self.restart_ttls(&table, rows, now), rows.iter().map(change).collect())
+            }
+            Mend::Cancel => (String::new(), rows.iter().map(cancelled).collect()),
+        };
+        let writes = rows.iter().zip(&changes).map(|(row, change)| RowWrite {
+            id: &row.id,
+            change,
+            stamp: table.updated_at.stamp(row.updated_at, now),
+        });
+        // Last, so that an ON UPDATE clause does not replace the stamp.
+        statements += &table.updates(&writes.collect::<Vec<_>>());
+        session.commit(&statements).await.map_err(|error| table.needs_update(error))?;
+        Ok(mended)
+    }
+
+    /// UPDATE statements, each ended by a semicolon, that start the TTL of these rows afresh.
+    fn restart_ttls(&self, table: &Table, rows: &[Row], now: Time) -> String {
+        let mut alike: HashMap<String, Vec<&RowId>> = HashMap::new();
+        for row in rows {
+            alike.entry(self.fresh_ttl(table, row, now)).or_default().push(&row.id);
+        }
+        let update = |(assignments, ids)| {
+            format!("UPDATE {} SET {assignments} WHERE {} IN ({});", table.by_id(), table.id, id_list(ids))
+        };
+        alike.into_iter().filter(|(assignments, _)| !assignments.is_empty()).map(update).collect()
+    }
+
+    fn fresh_ttl(&self, table: &Table, row: &Row, now: Time) -> String {
+        let set = |column: &TimeColumn, time| format!("{column} = {}", column.literal(column.stamp(None, time)));
+        let Some(expires_at) = &table.expires_at else { return set(&table.created_at, now) };
+
+        let scheduled = still_scheduled(row, now);
+        let mut assignments = Vec::new();
+        assignments.extend(table.deliver_at.iter().filter(|_| scheduled.is_none()).map(|column| set(column, now)));
+        let fresh_end = scheduled.unwrap_or(now) + self.rules.policies.unloaded.ttl;
+        if row.expires_at.is_none_or(|own_end| own_end < fresh_end) {
+            // With no expiry of its own, the row gets its kind's TTL, which runs from `deliver_at`.
+            let can_inherit = expires_at.nullable && table.deliver_at.is_some();
+            assignments.push(if can_inherit { format!("{expires_at} = NULL") } else { set(expires_at, fresh_end) });
+        }
+        assignments.join(", ")
+    }
+}
+
+impl Table {
+    fn needs_update(&self, error: super::Error) -> super::Error {
+        error.explain(|error| format!("cannot change rows: {error}; the user needs UPDATE on {}", self.name))
+    }
+}
+
+fn still_scheduled(row: &Row, now: Time) -> Option<Time> {
+    row.deliver_at.filter(|deliver_at| *deliver_at > now)
+}
+
+fn replayed(row: &Row, now: Time) -> Change {
+    let due_at = still_scheduled(row, now).unwrap_or(now);
+    Change { retry_count: 0, ..Change::waiting(row, Some(due_at), Some(REPLAYED.to_owned())) }
+}
+
+fn cancelled(row: &Row) -> Change {
+    let earlier = row.last_error.as_ref().map(|text| format!("; before that: {text}")).unwrap_or_default();
+    Change::ended(row, Status::Failed, Some(format!("{}: by an operator{earlier}", Cause::Cancelled)))
+}

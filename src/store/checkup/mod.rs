@@ -1,0 +1,10 @@
+//! What `doctor` asks the server. Nothing here writes or locks, and no cost grows with the table.
+
+mod grants;
+mod server;
+mod table;
+
+pub use self::{
+    grants::{Account, is_denial},
+    server::{Server, Tls},
+};
