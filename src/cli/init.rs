@@ -5,6 +5,8 @@ use std::{fs, io::Write, path::Path};
 use anyhow::{Context, ensure};
 use clap::{Args, ValueEnum};
 
+use super::output::print;
+
 #[derive(Args)]
 pub struct Options {
     /// The configuration to start from
@@ -75,16 +77,15 @@ pub fn run(options: &Options, config: &Path) -> anyhow::Result<()> {
     }
 
     fs::create_dir_all(folder).with_context(|| format!("cannot create {}", folder.display()))?;
-    let mut out = std::io::stdout().lock();
     for (path, text) in &files {
         let written = fs::File::create_new(path).and_then(|mut file| file.write_all(text.as_bytes()));
         written.with_context(|| format!("cannot write {}", path.display()))?;
-        writeln!(out, "Wrote {}", path.display())?;
+        print(&format!("Wrote {}", path.display()))?;
     }
-    writeln!(out, "\nNext, set {} in {}. Then:", preset.keys_to_set, config.display())?;
+    print(&format!("\nNext, set {} in {}. Then:", preset.keys_to_set, config.display()))?;
     let commands = [("migrate", "creates the table"), ("doctor", "checks the set-up"), ("run", "delivers")];
     for (command, purpose) in &commands[usize::from(!preset.has_own_table)..] {
-        writeln!(out, "  outbox-relay {command:7} --config {}   # {purpose}", config.display())?;
+        print(&format!("  outbox-relay {command:7} --config {}   # {purpose}", config.display()))?;
     }
     Ok(())
 }

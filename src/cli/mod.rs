@@ -1,29 +1,41 @@
 //! The command line.
 
+mod doctor;
 mod filter;
 mod health;
+mod init;
 mod list;
+mod mend;
 mod migrate;
 mod output;
+mod preview;
 mod purge;
 mod row_view;
+mod show;
 mod status;
 
-use std::{path::PathBuf, process::ExitCode};
+use std::{
+    path::{Path, PathBuf},
+    process::ExitCode,
+};
 
 use anyhow::Context;
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
 
 use crate::{
-    config::Config,
+    config::{Config, Log, LogLevel},
     logging, relay,
-    store::{Access, Pool, Store},
+    row::Row,
+    store::{Access, Pool, Store, mend::Mend},
 };
 
 const EXIT_CODES: &str = "Exit codes: 0 done, 1 failed, 2 wrong usage, 3 no such row, 4 not done or not in full";
+const COMPLETION_EXAMPLES: &str = "Examples:
+  outbox-relay completions bash > ~/.local/share/bash-completion/completions/outbox-relay
+  outbox-relay completions fish > ~/.config/fish/completions/outbox-relay.fish";
 
 #[derive(Parser)]
-#[command(version, about, after_help = EXIT_CODES)]
+#[command(version, about, after_help = format!("{}\n\n{EXIT_CODES}", examples(&["init --preset webhook", "migrate", "doctor", "run"])))]
 struct Cli {
     /// The configuration file. OUTBOX_RELAY_<SECTION>__<KEY> overrides any key in it.
     #[arg(long, short, global = true, value_name = "FILE", env = "OUTBOX_RELAY_CONFIG")]
@@ -34,6 +46,19 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
+    /// Write a commented configuration, and its templates, to --config or relay.toml
+    #[command(after_help = examples(&["init --preset rental", "init --preset webhook"]))]
+    Init(init::Options),
+    #[command(flatten)]
+    Configured(Box<Configured>),
+    /// Print a shell's completion script
+    #[command(after_help = COMPLETION_EXAMPLES)]
+    Completions { shell: clap_complete::Shell },
+}
+
+/// The subcommands that read the configuration.
+#[derive(Subcommand)]
+enum Configured {
     /// Deliver rows until SIGTERM or SIGINT
     #[command(after_help = examples(&["run"]))]
     Run,
@@ -43,12 +68,27 @@ enum Command {
     /// Exit with 0 if the relay on this host answers on http.listen, else with 1
     #[command(after_help = examples(&["health"]))]
     Health,
+    /// Check the set-up, and print the fix for each problem. It changes nothing
+    #[command(after_help = examples(&["doctor", "doctor --json"]))]
+    Doctor(doctor::Args),
     /// Count the rows by status, and recent failures by cause
     #[command(after_help = examples(&["status", "status --newer-than 1h --json"]))]
     Status(status::Args),
     /// List rows, newest first
     #[command(after_help = examples(&["list --status failed,expired --newer-than 2h", "list --cause NO_TEMPLATE --json"]))]
     List(list::Args),
+    /// Show one row in full
+    #[command(after_help = examples(&["show 17", "show 17 --json"]))]
+    Show(show::Args),
+    /// Print the request that a row, or some values, would make. It sends nothing
+    #[command(after_help = examples(&["preview 17", "preview --kind USER_RENTAL_APPROVED --values umbrella"]))]
+    Preview(preview::Args),
+    /// Send failed or expired rows again, with fresh retries and a fresh TTL
+    #[command(after_help = examples(&["replay 17", "replay --status expired --newer-than 2h --dry-run", "replay --cause UNAVAILABLE --yes"]))]
+    Replay(mend::Args),
+    /// End pending rows as failed, except those in flight
+    #[command(after_help = examples(&["cancel 17", "cancel --older-than 5m --dry-run", "cancel --cause NO_TEMPLATE --yes"]))]
+    Cancel(mend::Args),
     /// Delete the ended rows that are past retention
     #[command(after_help = examples(&["purge --dry-run", "purge --max-batches 0"]))]
     Purge(purge::Args),
@@ -59,11 +99,13 @@ fn examples(commands: &[&str]) -> String {
     format!("Example{}:{}", if commands.len() > 1 { "s" } else { "" }, lines.collect::<String>())
 }
 
-/// 2 is clap's, for wrong usage.
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Exit {
     Done = 0,
     Failed = 1,
+    /// Also clap's.
+    Usage = 2,
+    NoSuchRow = 3,
     Incomplete = 4,
 }
 
@@ -76,10 +118,31 @@ pub fn main() -> ExitCode {
 }
 
 fn execute(cli: Cli) -> anyhow::Result<Exit> {
-    let path = cli.config.context("no configuration; pass --config FILE, or write one with `outbox-relay init`")?;
-    let config = Config::load(&path)?;
-    let _log = match cli.command {
-        Command::Run => Some(logging::start(&config.log)),
+    match cli.command {
+        Command::Init(options) => init::run(&options, cli.config.as_deref().unwrap_or(Path::new("relay.toml")))?,
+        Command::Completions { shell } => {
+            // Through a buffer, because `generate` panics if the reader has gone.
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Cli::command(), env!("CARGO_PKG_NAME"), &mut script);
+            output::print(&String::from_utf8_lossy(&script))?;
+        }
+        Command::Configured(command) => {
+            let path =
+                cli.config.context("no configuration; pass --config FILE, or write one with `outbox-relay init`")?;
+            return execute_with(Config::load(&path)?, *command);
+        }
+    }
+    Ok(Exit::Done)
+}
+
+fn execute_with(config: Config, command: Configured) -> anyhow::Result<Exit> {
+    let _log = match command {
+        Configured::Run => Some(logging::start(&config.log)),
+        // Their log is the only record of what they overwrite, so no setting silences it.
+        Configured::Replay(_) | Configured::Cancel(_) => {
+            logging::start_lossless(&Log { level: LogLevel::Info, ..config.log });
+            None
+        }
         _ => {
             logging::start_lossless(&config.log);
             None
@@ -88,13 +151,18 @@ fn execute(cli: Cli) -> anyhow::Result<Exit> {
     // One thread is enough to keep a MySQL server busy, and spares each row the hand-offs between threads.
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let result = runtime.block_on(async {
-        match cli.command {
-            Command::Run => relay::run(config).await.map(|()| Exit::Done),
-            Command::Migrate => migrate::run(&config).await.map(|()| Exit::Done),
-            Command::Health => health::run(&config).await.map(|()| Exit::Done),
-            Command::Status(args) => status::run(&config, args).await,
-            Command::List(args) => list::run(&config, args).await,
-            Command::Purge(args) => purge::run(&config, args).await,
+        match command {
+            Configured::Run => relay::run(config).await.map(|()| Exit::Done),
+            Configured::Migrate => migrate::run(&config).await.map(|()| Exit::Done),
+            Configured::Health => health::run(&config).await.map(|()| Exit::Done),
+            Configured::Status(args) => status::run(&config, args).await,
+            Configured::List(args) => list::run(&config, args).await,
+            Configured::Doctor(args) => doctor::run(&config, args).await,
+            Configured::Show(args) => show::run(&config, args).await,
+            Configured::Preview(args) => preview::run(&config, args).await,
+            Configured::Replay(args) => mend::run(&config, Mend::Replay, args).await,
+            Configured::Cancel(args) => mend::run(&config, Mend::Cancel, args).await,
+            Configured::Purge(args) => purge::run(&config, args).await,
         }
     });
     // A name lookup or a write to a full pipe must not hold up the exit.
@@ -104,4 +172,14 @@ fn execute(cli: Cli) -> anyhow::Result<Exit> {
 
 async fn open_table(config: &Config, access: Access) -> anyhow::Result<Store> {
     Ok(Store::open_table(Pool::configure(config, access)?, config).await?)
+}
+
+/// Says so if there is no such row.
+async fn find_row(store: &Store, id: &str) -> anyhow::Result<Option<Row>> {
+    let id = store.parse_id(id)?;
+    let row = store.find(&id).await?;
+    if row.is_none() {
+        output::remark(&format!("there is no row {}; it may have been purged", id.printable()));
+    }
+    Ok(row)
 }

@@ -23,13 +23,17 @@ pub trait Report: Serialize {
 }
 
 impl Format {
-    /// A reader that has gone, as `head` does, is no error.
     pub fn print(self, report: &impl Report) -> anyhow::Result<()> {
         let text = if self.json { serde_json::to_string_pretty(report)? } else { report.text() };
-        match writeln!(io::stdout(), "{}", escape_lines(&text)) {
-            Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(error.into()),
-            _ => Ok(()),
-        }
+        print(&escape_lines(&text))
+    }
+}
+
+/// A reader that has gone, as `head` does, is no error.
+pub fn print(text: &str) -> anyhow::Result<()> {
+    match writeln!(io::stdout(), "{text}") {
+        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(error.into()),
+        _ => Ok(()),
     }
 }
 

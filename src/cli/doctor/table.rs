@@ -1,0 +1,74 @@
+//! The tables: their columns and indexes, and the privileges that claims and purges need.
+
+use std::sync::Arc;
+
+use super::Findings;
+use crate::{
+    config::Config,
+    store::{
+        Pool, Store,
+        checkup::{Account, Server, is_denial},
+    },
+};
+
+pub async fn check(pool: &Arc<Pool>, server: &Server, config: &Config, findings: &mut Findings) -> Option<Store> {
+    let is_granted = check_grants(pool, &server.account, config, findings).await;
+    if let Some(acks) = &config.acks {
+        check_receipts(pool, &server.account, &acks.table, findings).await;
+    }
+    let store = findings.explained("table", Store::open_table(pool.clone(), config).await)?;
+    findings.ok("table", format!("`{}` has the columns and indexes that delivery needs", config.outbox.table));
+    // Each of these three would fail it, and has been reported with a better fix.
+    if is_granted && !server.is_read_only && server.binlog_format.as_deref() != Some("STATEMENT") {
+        findings.explained("claims", store.check_claims().await);
+    }
+    if config.retention.is_some() {
+        check_purge(&store, &server.account, findings).await;
+    } else {
+        findings.ok("purge", "there is no [retention], so no row is ever deleted");
+    }
+    Some(store)
+}
+
+async fn check_grants(pool: &Arc<Pool>, account: &Account, config: &Config, findings: &mut Findings) -> bool {
+    let table = &config.outbox.table;
+    let is_needed = |privilege: &&str| *privilege != "DELETE" || config.retention.is_some();
+    let missing = match pool.missing_privileges(&config.outbox).await {
+        Ok(missing) => missing.into_iter().filter(is_needed).collect::<Vec<_>>().join(", "),
+        Err(error) => {
+            findings.skip("grants", error);
+            return false;
+        }
+    };
+    if missing.is_empty() {
+        findings.ok("grants", format!("the user has what it needs on `{table}`"));
+    } else {
+        findings.fail("grants", format!("the user lacks {missing} on `{table}`"), account.grant(&missing, table));
+    }
+    missing.is_empty()
+}
+
+async fn check_purge(store: &Store, account: &Account, findings: &mut Findings) {
+    match findings.explained("purge", store.missing_parent_grants(account).await).as_deref() {
+        Some([]) => findings.ok("purge", "it can lock the rows that foreign keys refer to, if there are any"),
+        Some(grants) => findings.fail("purge", "it cannot lock the rows that foreign keys refer to", grants.join(" ")),
+        None => {}
+    }
+    match store.missing_purge_index() {
+        Some(fix) => findings.warn("purge index", "there is none, so each purge reads the whole table", fix),
+        None => findings.ok("purge index", "present"),
+    }
+}
+
+async fn check_receipts(pool: &Arc<Pool>, account: &Account, table: &str, findings: &mut Findings) {
+    const CREATE: &str = "create acks.table with `outbox-relay migrate`";
+    match pool.try_reading(table).await {
+        Ok(()) => findings.ok("receipts", format!("`{table}` exists")),
+        // The server does not tell such a user whether the table exists.
+        Err(error) if is_denial(&error) => {
+            let grant = account.grant("SELECT, INSERT, DELETE", table);
+            findings.fail("receipts", error, format!("{CREATE}, and run: {grant}"));
+        }
+        Err(error) => findings.fail("receipts", error, CREATE),
+    }
+}

@@ -1,0 +1,65 @@
+//! Judges `database.time_zone` by the times in recent rows.
+//!
+//! A row from a zone further west merely looks old. What gives it away is the server's own record of when the table
+//! was last written.
+
+use chrono::{Offset, TimeDelta};
+
+use super::{Findings, findings::Level};
+use crate::{
+    cli::output::span,
+    config::Config,
+    row::{Row, Status, Time, between, format_offset, zone_offset},
+    store::Store,
+};
+
+const CHECK: &str = "time zone";
+const SET_THE_ZONE: &str = "set database.time_zone to the zone that the application writes in";
+/// How far a writer's clock may be from the database's.
+const SKEW: TimeDelta = TimeDelta::minutes(1);
+/// Much less than that, or a purge would often follow the last row by a whole offset.
+const COINCIDENCE: TimeDelta = TimeDelta::seconds(10);
+
+/// `rows` starts with the newest.
+pub async fn check(store: &Store, config: &Config, rows: &[Row], findings: &mut Findings) {
+    let (zone, now, hold_mark) = (store.rules.zone, store.now(), store.rules.hold_mark());
+    let is_pending = |row: &&Row| row.status == Some(Status::Pending);
+    let mut errors = rows.iter().filter(is_pending).filter_map(|row| row.last_error.as_ref());
+    if let Some(held) = errors.find(|error| error.starts_with(&hold_mark)) {
+        let detail = format!("the relay holds rows with {}", held.split(';').next().unwrap_or_default());
+        let fix = format!("{SET_THE_ZONE}; if one writer is off, mend it, then cancel and replay its rows");
+        return findings.fail(CHECK, detail, fix);
+    }
+    if config.outbox.is_own_table() {
+        return findings.ok(CHECK, "the relay's own table does not depend on it");
+    }
+    let last_stamp = |row: &Row| row.updated_at.map_or(row.created_at, |updated_at| updated_at.max(row.created_at));
+    // A row from the future that has ended says nothing once newer ones have come.
+    let telling = |(place, row): &(usize, &Row)| *place == 0 || is_pending(row) || last_stamp(row) <= now + SKEW;
+    let Some((_, last)) = rows.iter().enumerate().filter(telling).max_by_key(|(_, row)| last_stamp(row)) else {
+        return findings.skip(CHECK, format!("there is no row to judge {zone} by"));
+    };
+    let Some(written) = findings.explained(CHECK, store.last_write().await) else { return };
+    let (id, stamp, is_ahead) = (last.id.printable(), last_stamp(last), last.created_at > now + SKEW);
+
+    if let Some(offset) = written.and_then(|written| whole_offset(stamp, written)) {
+        let own = TimeDelta::seconds(now.with_timezone(&zone).offset().fix().local_minus_utc().into());
+        let detail = format!("{zone} puts row {id} {} from the table's last write", format_offset(offset));
+        let fix = format!("{SET_THE_ZONE}, which seems to be at UTC{}", format_offset(own + offset));
+        // After a row that has ended, the last write may have been a purge.
+        let level = if is_ahead || is_pending(&last) { Level::Error } else { Level::Warning };
+        findings.problem(level, CHECK, detail, fix);
+    } else if is_ahead {
+        let detail = format!("{zone} puts row {id} {} in the future", span(between(now, last.created_at)));
+        findings.fail(CHECK, detail, format!("{SET_THE_ZONE}, or mend the writer's clock"));
+    } else if (stamp - written.unwrap_or(now)).abs() <= SKEW {
+        findings.ok(CHECK, format!("in {zone}, row {id} agrees with the server's clock"));
+    } else {
+        let age = span(between(stamp, now));
+        findings.skip(CHECK, format!("in {zone}, row {id} was written {age} ago; only a newer row can confirm that"));
+    }
+}
+
+fn whole_offset(stamp: Time, written: Time) -> Option<TimeDelta> {
+    zone_offset(stamp, written..=written).filter(|offset| (stamp - *offset - written).abs() <= COINCIDENCE)
+}
