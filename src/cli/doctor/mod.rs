@@ -28,7 +28,7 @@ pub struct Args {
 
 pub async fn run(config: &Config, args: Args) -> anyhow::Result<Exit> {
     let mut findings = Findings::default();
-    let composer = findings.explained("templates", Composer::new(&config.message));
+    let composer = findings.explained("templates", Composer::new(config));
     let destinations = findings.explained("destinations", destination::from_config(config)).unwrap_or_default();
     let parts = composer.map(|composer| Parts { composer, destinations: destinations.clone() });
     if let Err(needed) = check_database(config, parts.as_ref(), &mut findings).await {
