@@ -12,12 +12,14 @@ use crate::row::{Cause, Disposition};
 /// As in the alert `OutboxRelayBinlogLagging`.
 const TOLERATED_LAG_SECONDS: f64 = 5.0;
 
+/// A plotted rate or percentile covers this many samples, or it would show mostly noise.
+const SMOOTHING_SAMPLES: usize = 5;
+
 /// Failures of these causes wait for someone to mend the configuration.
 const UNCONFIGURED: [Cause; 3] = [Cause::NoTemplate, Cause::NoDestination, Cause::LoadFailed];
 
 pub fn describe(history: &[Sample], now: &Sample) -> Value {
     let window = Period { start: history.first().unwrap_or(now), end: now };
-    let steps: Vec<_> = history.array_windows().map(|[start, end]| Period { start, end }).collect();
     let rows = |outcome: Disposition| count(window.dispatches(&[outcome]));
     let latency = |quantile| window.latency_seconds(quantile).map_or("–".into(), time);
     let destination = |(name, paused): (&String, &bool)| context! { name => name.as_str(), paused => *paused };
@@ -44,8 +46,8 @@ pub fn describe(history: &[Sample], now: &Sample) -> Value {
         scheduled => count(now.scheduled_rows),
         slow_lane => count(now.slow_lane_rows),
         held => count(now.held_rows),
-        plots => plots(&steps, now),
-        failures => failures(window, &steps),
+        plots => plots(history, now),
+        failures => failures(window, history),
     }
 }
 
@@ -74,7 +76,9 @@ fn faults(window: Period) -> Vec<String> {
     faults
 }
 
-fn plots(steps: &[Period], now: &Sample) -> Vec<Value> {
+fn plots(history: &[Sample], now: &Sample) -> Vec<Value> {
+    let step_until = |end: usize| Period { start: &history[end.saturating_sub(SMOOTHING_SAMPLES)], end: &history[end] };
+    let steps: Vec<_> = (1..history.len()).map(step_until).collect();
     let line = |name, tone, value: &dyn Fn(Period) -> Option<f64>| Line {
         name,
         tone,
@@ -101,12 +105,11 @@ fn plots(steps: &[Period], now: &Sample) -> Vec<Value> {
     ]
 }
 
-fn failures(window: Period, steps: &[Period]) -> Vec<Value> {
+fn failures(window: Period, history: &[Sample]) -> Vec<Value> {
     let mut failures: Vec<_> = window.failures().collect();
     failures.sort_by(|a, b| b.1.total_cmp(&a.1));
     let describe = |(kind, failed)| {
-        let latest =
-            steps.iter().map(|step| step.start).rfind(|start| Period { start, ..window }.failures_of(kind) > 0.0);
+        let latest = history.iter().rfind(|start| Period { start, ..window }.failures_of(kind) > 0.0);
         context! {
             cause => kind.cause.as_str(),
             destination => kind.destination.as_str(),
