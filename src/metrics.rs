@@ -25,6 +25,7 @@ const EXPECTED_SILENCE: Duration = Duration::from_secs(1);
 
 pub struct Metrics {
     registry: Registry,
+    pub ready: IntGauge,
     pub database_up: IntGauge,
     pub binlog_enabled: IntGauge,
     pub binlog_connected: IntGauge,
@@ -66,6 +67,7 @@ impl Metrics {
         add.gauge("start_time_seconds", "When the process started, as Unix time.")?.set(chrono::Utc::now().timestamp());
         let ended = Status::ENDED.map(Status::label);
         Ok(Self {
+            ready: add.gauge("ready", "1 while /readyz answers 200.")?,
             database_up: add.gauge("database_up", "1 while MySQL answers and is writable.")?,
             binlog_enabled: add.gauge("binlog_enabled", "1 if the configuration asks for the binlog.")?,
             binlog_connected: add.gauge("binlog_connected", "1 while the binlog stream is open.")?,

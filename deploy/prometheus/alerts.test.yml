@@ -32,6 +32,8 @@ tests:
         values: 0x240
       - series: outbox_relay_database_up{job="outbox-relay", instance="a"}
         values: 1x240
+      - series: outbox_relay_ready{job="outbox-relay", instance="a"}
+        values: 1x240
     promql_expr_test:
       - {expr: &firing 'count by (alertname, severity) (ALERTS{alertstate="firing"})', eval_time: 15m, exp_samples: []}
       - {expr: *firing, eval_time: 55m, exp_samples: []}
@@ -62,6 +64,8 @@ tests:
         values: 0x240
       - series: outbox_relay_database_up{job="outbox-relay", instance="a"}
         values: 1x240
+      - series: outbox_relay_ready{job="outbox-relay", instance="a"}
+        values: 1x240
       - series: outbox_relay_pending_rows{job="outbox-relay", instance="b"}
         values: 400000x60
       - series: outbox_relay_slow_lane_rows{job="outbox-relay", instance="b"}
@@ -69,6 +73,8 @@ tests:
       - series: outbox_relay_held_rows{job="outbox-relay", instance="b"}
         values: 0x240
       - series: outbox_relay_database_up{job="outbox-relay", instance="b"}
+        values: 1x240
+      - series: outbox_relay_ready{job="outbox-relay", instance="b"}
         values: 1x240
     promql_expr_test:
       - {expr: *firing, eval_time: 20m, exp_samples: []}
@@ -108,11 +114,15 @@ tests:
       - *running
       - series: outbox_relay_database_up{job="outbox-relay", instance="a"}
         values: 1x30
+      - series: outbox_relay_ready{job="outbox-relay", instance="a"}
+        values: 1x30
       - series: up{job="outbox-relay", instance="b"}
         values: 0x30
       - series: up{job="outbox-relay", instance="c"}
         values: 1x30
       - series: outbox_relay_database_up{job="outbox-relay", instance="c"}
+        values: 1x9 0x20
+      - series: outbox_relay_ready{job="outbox-relay", instance="c"}
         values: 1x9 0x20
     promql_expr_test:
       - {expr: *firing, eval_time: 9m, exp_samples: []}
@@ -137,6 +147,8 @@ tests:
         values: 0x240
       - series: outbox_relay_database_up{job="outbox-relay", instance="a"}
         values: 1x4 0x25
+      - series: outbox_relay_ready{job="outbox-relay", instance="a"}
+        values: 1x4 0x25
       - series: outbox_relay_dispatch_total{job="outbox-relay", instance="a", destination="fcm", outcome="sent"}
         values: 7x30
       - series: outbox_relay_binlog_enabled{job="outbox-relay", instance="a"}
@@ -153,6 +165,21 @@ tests:
           - {labels: '{alertname="OutboxRelayDatabaseDown", severity="page"}', value: 1}
       - expr: *firing
         eval_time: 25m
+        exp_samples:
+          - {labels: '{alertname="OutboxRelayDatabaseDown", severity="page"}', value: 1}
+
+  - name: a MySQL that answers but refuses the poll pages
+    interval: 1m
+    input_series:
+      - *running
+      - series: outbox_relay_database_up{job="outbox-relay", instance="a"}
+        values: 1x10
+      - series: outbox_relay_ready{job="outbox-relay", instance="a"}
+        values: 1x4 0x5
+    promql_expr_test:
+      - {expr: *firing, eval_time: 6m, exp_samples: []}
+      - expr: *firing
+        eval_time: 7m
         exp_samples:
           - {labels: '{alertname="OutboxRelayDatabaseDown", severity="page"}', value: 1}
 
@@ -689,6 +716,8 @@ tests:
         values: 0x240
       - series: outbox_relay_database_up{job="outbox-relay", instance="a"}
         values: 1x240
+      - series: outbox_relay_ready{job="outbox-relay", instance="a"}
+        values: 1x240
       - series: outbox_relay_binlog_enabled{job="outbox-relay", instance="a"}
         values: 1x20
       - series: outbox_relay_binlog_connected{job="outbox-relay", instance="a"}
@@ -707,6 +736,8 @@ tests:
     input_series:
       - *running
       - series: outbox_relay_database_up{job="outbox-relay", instance="a"}
+        values: 1x20
+      - series: outbox_relay_ready{job="outbox-relay", instance="a"}
         values: 1x20
       - series: outbox_relay_binlog_enabled{job="outbox-relay", instance="a"}
         values: 0x20

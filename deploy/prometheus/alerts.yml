@@ -52,12 +52,13 @@ groups:
           summary: No relay is running.
           runbook: docs/runbook.md#outboxrelaydown
 
+      # Not `database_up`: a MySQL that answers may still refuse the poll, and then no other metric moves.
       - alert: OutboxRelayDatabaseDown
-        expr: max by (job) (outbox_relay_database_up) == 0
+        expr: max by (job) (outbox_relay_ready) == 0
         for: 2m
         labels: {severity: page}
         annotations:
-          summary: No relay can write to MySQL.
+          summary: MySQL is away, read-only or refuses every relay's statements.
           runbook: docs/runbook.md#outboxrelaydatabasedown
 
       - alert: OutboxRelayRowsExpiring
@@ -169,8 +170,8 @@ groups:
 
       - alert: OutboxRelayReplicaDown
         expr: |
-          group by (job, instance) (up{job=~"outbox-relay.*"} == 0 or outbox_relay_database_up == 0)
-          and on (job) outbox_relay_database_up == 1
+          group by (job, instance) (up{job=~"outbox-relay.*"} == 0 or outbox_relay_ready == 0)
+          and on (job) outbox_relay_ready == 1
         for: 10m
         labels: {severity: ticket}
         annotations:
@@ -186,7 +187,7 @@ groups:
           runbook: docs/runbook.md#outboxrelaydestinationpaused
 
       - alert: OutboxRelayBinlogLost
-        expr: outbox_relay_binlog_connected == 0 and outbox_relay_binlog_enabled == 1 and outbox_relay_database_up == 1
+        expr: outbox_relay_binlog_connected == 0 and outbox_relay_binlog_enabled == 1 and outbox_relay_ready == 1
         for: 10m
         labels: {severity: ticket}
         annotations:

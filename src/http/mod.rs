@@ -36,6 +36,11 @@ impl Health {
 
     pub fn set_started(&self, started: bool) {
         self.started.store(started, Relaxed);
+        self.export_readiness();
+    }
+
+    pub fn export_readiness(&self) {
+        self.metrics.ready.set(self.readiness().is_ok().into());
     }
 
     /// Why the relay cannot deliver, if it cannot. A destination's fault is no reason: another relay would meet it too.

@@ -32,6 +32,7 @@ pub async fn watch_database(store: Arc<Store>, health: Arc<Health>) {
         if health.broken.load.load(Relaxed) && store.load(&[]).await.is_ok() {
             health.broken.load.store(false, Relaxed);
         }
+        health.export_readiness();
         tokio::time::sleep(PING_INTERVAL).await;
     }
 }

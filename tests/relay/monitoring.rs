@@ -154,6 +154,21 @@ async fn the_status_page_reports_a_paused_destination_and_a_silent_mysql() {
 }
 
 #[tokio::test]
+async fn a_mysql_that_answers_but_refuses_the_poll_shows_in_the_metrics_and_on_the_page() {
+    let stack = stack().await;
+    let relay = stack.relay().start().await;
+    assert_eq!(relay.metric("ready", &[]).await, 1.0);
+
+    stack.db.execute("RENAME TABLE notification_push_outbox TO elsewhere").await;
+    relay.wait_for_metric("ready", &[], 0.0).await;
+    assert_eq!(relay.metric("database_up", &[]).await, 1.0);
+    wait_for_page(&relay, "<h1>Needs attention</h1>").await;
+
+    stack.db.execute("RENAME TABLE elsewhere TO notification_push_outbox").await;
+    relay.wait_for_metric("ready", &[], 1.0).await;
+}
+
+#[tokio::test]
 async fn health_succeeds_while_the_relay_runs_even_without_mysql() {
     let stack = stack().await;
     let (relay, proxy) = proxied(&stack).await;
@@ -227,10 +242,13 @@ impl Prometheus {
         items(&data["groups"]).flat_map(|group| items(&group["rules"])).cloned().collect()
     }
 
+    async fn query(&self, query: &str) -> Value {
+        Self::data(client().post(self.url("api/v1/query")).form(&[("query", query)])).await["result"].take()
+    }
+
     /// Whether the query gives a series whose value is a number.
     async fn has(&self, query: &str) -> bool {
-        let data = Self::data(client().post(self.url("api/v1/query")).form(&[("query", query)])).await;
-        items(&data["result"]).any(|series| series["value"][1] != "NaN")
+        items(&self.query(query).await).any(|series| series["value"][1] != "NaN")
     }
 
     async fn wait_for(&self, query: &str) {
@@ -292,7 +310,7 @@ async fn every_query_of_the_rules_and_the_dashboard_works_on_a_real_prometheus()
             prometheus.wait_for(&selector).await;
         }
     }
-    assert!(!prometheus.has("ALERTS").await, "an alert is active on a healthy outbox");
+    assert_eq!(prometheus.query("ALERTS").await, serde_json::json!([]), "an alert is active on a healthy outbox");
 
     let wait_for_alert = async |name| prometheus.wait_for(&format!("ALERTS{{alertname={name:?}}}")).await;
     stack.db.commit(Push::to(members[2]).aged(HOUR / 5)).await;

@@ -8,6 +8,7 @@ use crate::{metrics::Metrics, row::Disposition};
 
 pub struct Sample {
     pub at: Instant,
+    pub ready: bool,
     pub database_up: bool,
     pub binlog_enabled: bool,
     pub binlog_connected: bool,
@@ -35,6 +36,7 @@ impl Sample {
     pub fn of(metrics: &Metrics) -> Self {
         let mut sample = Self {
             at: Instant::now(),
+            ready: metrics.ready.get() == 1,
             database_up: metrics.database_up.get() == 1,
             binlog_enabled: metrics.binlog_enabled.get() == 1,
             binlog_connected: metrics.binlog_connected.get() == 1,

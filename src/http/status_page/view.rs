@@ -57,6 +57,8 @@ fn faults(window: Period) -> Vec<String> {
     let mut faults = Vec::new();
     if !now.database_up {
         faults.push("MySQL does not answer or is read-only. The backlog shown is the last one known.".into());
+    } else if !now.ready {
+        faults.push("The relay is starting or stopping, or MySQL refuses its statements. The log says which.".into());
     }
     for (name, _) in now.paused_by_destination.iter().filter(|(_, paused)| **paused) {
         faults.push(format!("The destination {name} is paused. The relay resumes when a probe succeeds."));
