@@ -193,7 +193,8 @@ async fn every_kind_of_id_is_confirmed_and_outboxes_that_share_the_side_table_st
     for (index, (definition, confirmed, ignored, shown)) in tables.into_iter().enumerate() {
         let table = format!("events{index}");
         let create = format!(
-            "CREATE TABLE {table} LIKE outbox; ALTER TABLE {table} MODIFY id {definition} NOT NULL; \
+            "CREATE TABLE {table} LIKE outbox; ALTER TABLE {table} DROP id; \
+             ALTER TABLE {table} ADD id {definition} NOT NULL PRIMARY KEY; \
              INSERT INTO {table} (id, payload, recipient) VALUES ({confirmed}, '{{}}', '{table}'), ({ignored}, '{{}}', 'other')"
         );
         setting.outbox.db.execute(&create).await;
@@ -300,8 +301,9 @@ async fn retention_deletes_a_receipt_after_its_row_and_after_it_could_come_again
     assert_eq!(left().await, (10, 25));
 
     let mut holder = setting.outbox.db.conn().await;
-    let lock = "BEGIN; UPDATE outbox_receipts SET confirmed_at = NOW() WHERE outbox_table = 'outbox' AND outbox_id = \
-                (SELECT id FROM (SELECT outbox_id AS id FROM outbox_receipts WHERE outbox_table = 'outbox' ORDER BY sent_at LIMIT 1) oldest)";
+    let oldest = "SELECT outbox_id FROM outbox_receipts WHERE outbox_table = 'outbox' ORDER BY sent_at";
+    let oldest: String = setting.outbox.db.value(oldest).await;
+    let lock = format!("BEGIN; DELETE FROM outbox_receipts WHERE outbox_table = 'outbox' AND outbox_id = '{oldest}'");
     holder.query_drop(lock).await.unwrap();
     assert!(command.output(&["purge"]).await.stderr.contains("other transactions hold them"));
     assert_eq!(left().await, (10, 11));
