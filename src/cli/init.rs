@@ -85,7 +85,14 @@ pub fn run(options: &Options, config: &Path) -> anyhow::Result<()> {
     print(&format!("\nNext, set {} in {}. Then:", preset.keys_to_set, config.display()))?;
     let commands = [("migrate", "creates the table"), ("doctor", "checks the set-up"), ("run", "delivers")];
     for (command, purpose) in &commands[usize::from(!preset.has_own_table)..] {
-        print(&format!("  outbox-relay {command:7} --config {}   # {purpose}", config.display()))?;
+        print(&format!("  outbox-relay {command:7} --config {}   # {purpose}", shell_word(config)))?;
     }
     Ok(())
+}
+
+/// The path as it can be pasted into a shell.
+fn shell_word(path: &Path) -> String {
+    let text = path.display().to_string();
+    let is_plain = text.chars().all(|c| c.is_alphanumeric() || "/._-".contains(c));
+    if is_plain { text } else { format!("'{}'", text.replace('\'', r"'\''")) }
 }

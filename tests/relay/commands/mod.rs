@@ -1,4 +1,20 @@
 //! The operator's commands.
 
+mod doctor;
+mod init;
+mod mending;
+mod preview;
 mod reading;
 pub mod tables;
+
+use testkit::{Output, RelayCommand};
+
+/// Runs a command line whose arguments hold no spaces.
+async fn run(relay: &RelayCommand, line: &str) -> Output {
+    relay.output(&line.split_whitespace().collect::<Vec<_>>()).await
+}
+
+#[track_caller]
+fn assert_refused(output: &Output, code: i32, hint: &str) {
+    assert!(output.code == Some(code) && output.stderr.contains(hint), "expected {code} and {hint:?}: {output:?}");
+}

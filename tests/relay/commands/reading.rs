@@ -5,7 +5,10 @@ use std::{process::Stdio, time::Duration};
 use serde_json::json;
 use testkit::{Push, Status};
 
-use super::tables::{Fixture, LAYOUTS};
+use super::{
+    assert_refused, run,
+    tables::{Fixture, LAYOUTS},
+};
 use crate::support::{relay, stack};
 
 const MINUTE: Duration = Duration::from_secs(60);
@@ -110,8 +113,7 @@ async fn a_filter_that_makes_no_sense_is_refused_with_the_fix() {
         ("--older-than 5", 2, "\"5m\""),
         ("--older-than 2h --newer-than 1h", 1, "swap"),
     ] {
-        let output = stack.relay().output(&format!("list {filters}").split(' ').collect::<Vec<_>>()).await;
-        assert!(output.code == Some(code) && output.stderr.contains(hint), "{filters}: {output:?}");
+        assert_refused(&run(&stack.relay(), &format!("list {filters}")).await, code, hint);
     }
 }
 
