@@ -147,7 +147,8 @@ impl Previewer<'_> {
         let (name, destination) = &self.parts.destinations[Routing::new(self.config).resolve(destination)?];
         let token = mask_token(&mut source);
         let mut message = self.parts.composer.message(id, &source, now, expiry);
-        message.receipt = self.config.acks.as_ref().map(|_| MASK.to_owned());
+        // A real one could confirm the row. Its length counts towards FCM's limit.
+        message.receipt = message.receipt.map(|receipt| "*".repeat(receipt.len()));
         let request = destination.request(message)?;
         let mut body = String::from_utf8_lossy(&request.body).into_owned();
         // Other columns may hold it too.

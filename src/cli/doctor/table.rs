@@ -7,15 +7,12 @@ use crate::{
     config::Config,
     store::{
         Pool, Store,
-        checkup::{Account, Server, is_denial},
+        checkup::{Account, Server},
     },
 };
 
 pub async fn check(pool: &Arc<Pool>, server: &Server, config: &Config, findings: &mut Findings) -> Option<Store> {
     let is_granted = check_grants(pool, &server.account, config, findings).await;
-    if let Some(acks) = &config.acks {
-        check_receipts(pool, &server.account, &acks.table, findings).await;
-    }
     let store = findings.explained("table", Store::open_table(pool.clone(), config).await)?;
     findings.ok("table", format!("`{}` has the columns and indexes that delivery needs", config.outbox.table));
     // Each of these three would fail it, and has been reported with a better fix.
@@ -26,6 +23,9 @@ pub async fn check(pool: &Arc<Pool>, server: &Server, config: &Config, findings:
         check_purge(&store, &server.account, findings).await;
     } else {
         findings.ok("purge", "there is no [retention], so no row is ever deleted");
+    }
+    if let Some(acks) = &config.acks {
+        check_receipts(&store, &server.account, &acks.table, config, findings).await;
     }
     Some(store)
 }
@@ -60,15 +60,13 @@ async fn check_purge(store: &Store, account: &Account, findings: &mut Findings) 
     }
 }
 
-async fn check_receipts(pool: &Arc<Pool>, account: &Account, table: &str, findings: &mut Findings) {
-    const CREATE: &str = "create acks.table with `outbox-relay migrate`";
-    match pool.try_reading(table).await {
-        Ok(()) => findings.ok("receipts", format!("`{table}` exists")),
-        // The server does not tell such a user whether the table exists.
-        Err(error) if is_denial(&error) => {
-            let grant = account.grant("SELECT, INSERT, DELETE", table);
-            findings.fail("receipts", error, format!("{CREATE}, and run: {grant}"));
+async fn check_receipts(store: &Store, account: &Account, table: &str, config: &Config, findings: &mut Findings) {
+    match store.check_receipts(config).await {
+        Ok(()) => findings.ok("receipts", format!("`{table}` exists, and the user has what it needs on it")),
+        // The server does not tell a user with no grant on a table whether it exists.
+        Err(error) if error.to_string().contains("command denied") => {
+            findings.fail("receipts", error, account.grant("SELECT, INSERT, DELETE", table));
         }
-        Err(error) => findings.fail("receipts", error, CREATE),
+        error => _ = findings.explained("receipts", error),
     }
 }

@@ -3,6 +3,8 @@
 //! A row from a zone further west merely looks old. What gives it away is the server's own record of when the table
 //! was last written.
 
+use std::time::Duration;
+
 use chrono::{Offset, TimeDelta};
 
 use super::{Findings, findings::Level};
@@ -33,7 +35,7 @@ pub async fn check(store: &Store, config: &Config, rows: &[Row], findings: &mut 
     if config.outbox.is_own_table() {
         return findings.ok(CHECK, "the relay's own table does not depend on it");
     }
-    let last_stamp = |row: &Row| row.updated_at.map_or(row.created_at, |updated_at| updated_at.max(row.created_at));
+    let last_stamp = |row: &Row| last_stamp(row, store.rules.policies.unloaded.ttl);
     // A row from the future that has ended says nothing once newer ones have come.
     let telling = |(place, row): &(usize, &Row)| *place == 0 || is_pending(row) || last_stamp(row) <= now + SKEW;
     let Some((_, last)) = rows.iter().enumerate().filter(telling).max_by_key(|(_, row)| last_stamp(row)) else {
@@ -52,12 +54,20 @@ pub async fn check(store: &Store, config: &Config, rows: &[Row], findings: &mut 
     } else if is_ahead {
         let detail = format!("{zone} puts row {id} {} in the future", span(between(now, last.created_at)));
         findings.fail(CHECK, detail, format!("{SET_THE_ZONE}, or mend the writer's clock"));
-    } else if (stamp - written.unwrap_or(now)).abs() <= SKEW {
+    } else if (last.created_at - written.unwrap_or(now)).abs() <= SKEW {
         findings.ok(CHECK, format!("in {zone}, row {id} agrees with the server's clock"));
     } else {
-        let age = span(between(stamp, now));
-        findings.skip(CHECK, format!("in {zone}, row {id} was written {age} ago; only a newer row can confirm that"));
+        let age = span(between(last.created_at, now));
+        findings.skip(CHECK, format!("in {zone}, row {id} was created {age} ago; only a newer row can confirm that"));
     }
+}
+
+/// The row's last write, unless that was a relay expiring it untried and long after its TTL. A relay stamps in the
+/// configured zone, and with a wrong one it does just that to a new row.
+fn last_stamp(row: &Row, ttl: Duration) -> Time {
+    let is_untried = row.status == Some(Status::Expired) && row.retry_count == 0;
+    let updated_at = row.updated_at.filter(|updated_at| !(is_untried && *updated_at > row.expiry(ttl) + SKEW));
+    updated_at.map_or(row.created_at, |updated_at| updated_at.max(row.created_at))
 }
 
 fn whole_offset(stamp: Time, written: Time) -> Option<TimeDelta> {

@@ -91,11 +91,6 @@ impl Pool {
         Ok(missing)
     }
 
-    /// Fails unless the table exists and the user may read it.
-    pub async fn try_reading(self: &Arc<Self>, table: &str) -> Result<()> {
-        self.session().await?.prepare(&format!("SELECT * FROM {} WHERE FALSE", identifier(table))).await.map(drop)
-    }
-
     async fn denies(self: &Arc<Self>, sql: &str) -> Result<bool> {
         match self.session().await?.prepare(sql).await {
             Ok(_) => Ok(false),

@@ -164,6 +164,12 @@ async fn a_wrong_zone_shows_in_rows_that_were_written_with_no_relay_running() {
         assert!(with_zone(zone).await.finds("error", "time zone", offset).ends_with("UTC+09:00"));
     }
 
+    // A relay that takes the row for an hour old expires it, and stamps it in its own zone.
+    let expire =
+        "UPDATE notification_push_outbox SET delivery_status = 'EXPIRED', updated_at = created_at + INTERVAL 1 HOUR";
+    stack.db.execute(expire).await;
+    with_zone("Australia/Brisbane").await.finds("warning", "time zone", "-01:00");
+
     // Rows that are merely old are no sign.
     stack.db.execute("DELETE FROM notification_push_outbox").await;
     stack.db.commit(push.clone().aged(Duration::from_secs(9 * 3600 + 420))).await;
@@ -214,12 +220,18 @@ async fn it_passes_tables_of_any_shape() {
 }
 
 #[tokio::test]
-async fn with_acks_it_needs_their_table() {
-    let (_outbox, _fcm, relay) = transfers().await;
+async fn with_acks_it_needs_their_table_and_grants() {
+    let (outbox, _fcm, relay) = transfers().await;
     let relay = relay.set("acks.secrets", format!("[{:?}]", "0123456789".repeat(4)));
 
     assert!(doctor(&relay).await.finds("error", "receipts", "outbox_receipts").contains("migrate"));
 
     run(&relay, "migrate").await.expect_success();
+    doctor(&relay).await.assert_clean();
+
+    outbox.db.revoke("INSERT ON *").await;
+    let report = doctor(&relay).await;
+    assert!(report.finds("error", "receipts", "INSERT").starts_with("GRANT"));
+    report.paste_fixes(&outbox.db).await;
     doctor(&relay).await.assert_clean();
 }
