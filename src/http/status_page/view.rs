@@ -101,7 +101,7 @@ fn plots(history: &[Sample], now: &Sample) -> Vec<Value> {
     let backlog = [line("pending rows", "main", &|step| step.end.database_up.then_some(step.end.pending_rows))];
     vec![
         plot("Rows a second", Axis::Linear { least_top: 4.0 }, count, &throughput),
-        plot("Commit to acceptance", Axis::Logarithmic { bottom: 0.001, least_top: 0.5 }, time, &latency),
+        plot("Commit to acceptance", Axis::Logarithmic { bottom: 0.001, least_top: 0.5 }, decade, &latency),
         plot("Replication lag", Axis::Linear { least_top: 0.15 }, time, &lag),
         plot("Backlog", Axis::Linear { least_top: 4.0 }, count, &backlog),
     ]
@@ -124,6 +124,11 @@ fn failures(window: Period, history: &[Sample]) -> Vec<Value> {
 
 fn count(value: f64) -> String {
     indicatif::HumanCount(value.round() as u64).to_string()
+}
+
+/// Stays in seconds, since 1,000 s is no round number of minutes.
+fn decade(seconds: f64) -> String {
+    if seconds < 1.0 { time(seconds) } else { format!("{} s", count(seconds)) }
 }
 
 fn time(seconds: f64) -> String {
