@@ -55,7 +55,7 @@ tests:
       - series: outbox_relay_failures_total{job="outbox-relay", instance="a", destination="fcm", cause="UNREGISTERED"}
         values: 0+8900x60
       - series: outbox_relay_binlog_missed_rows_total{job="outbox-relay", instance="a"}
-        values: 0+3000x60
+        values: 0+100000x60
       - series: outbox_relay_pending_rows{job="outbox-relay", instance="a"}
         values: 400000x60
       - series: outbox_relay_slow_lane_rows{job="outbox-relay", instance="a"}

@@ -202,14 +202,15 @@ groups:
           summary: A relay's binlog stream is more than 5 s behind. Its poller delivers.
           runbook: docs/runbook.md#outboxrelaybinloglagging
 
+      # On a busy relay the poller often gets to a row before its hint does, so only a large share tells.
       - alert: OutboxRelayBinlogMissingRows
         expr: |
           sum by (job) (increase(outbox_relay_binlog_missed_rows_total[2h])) > 2.5
-          > 0.25 * sum by (job) (destination:outbox_relay_ended:increase2h)
+          > 0.75 * sum by (job) (destination:outbox_relay_ended:increase2h)
         for: 10m
         labels: {severity: ticket}
         annotations:
-          summary: The binlog is connected, but the poller finds more than a quarter of the new rows.
+          summary: The binlog is connected, but the poller finds more than three quarters of the new rows.
           runbook: docs/runbook.md#outboxrelaybinlogmissingrows
 
       - alert: OutboxRelayRowsInSlowLane

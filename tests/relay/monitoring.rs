@@ -310,7 +310,11 @@ async fn every_query_of_the_rules_and_the_dashboard_works_on_a_real_prometheus()
             prometheus.wait_for(&selector).await;
         }
     }
-    assert_eq!(prometheus.query("ALERTS").await, serde_json::json!([]), "an alert is active on a healthy outbox");
+    // A busy machine can make a scrape late, so an alert may be pending for a moment. None may last.
+    prometheus.wait_for("absent(ALERTS)").await;
+    for never in [r#"last_over_time(ALERTS{alertstate="firing"}[1h])"#, "min_over_time(outbox_relay_ready[1h]) == 0"] {
+        assert_eq!(prometheus.query(never).await, serde_json::json!([]), "{never}, on a healthy outbox");
+    }
 
     let wait_for_alert = async |name| prometheus.wait_for(&format!("ALERTS{{alertname={name:?}}}")).await;
     stack.db.commit(Push::to(members[2]).aged(HOUR / 5)).await;
