@@ -4,6 +4,7 @@
 mod application;
 mod audit;
 mod check;
+mod citations;
 mod faults;
 mod fleet;
 mod history;
