@@ -33,7 +33,7 @@ pub struct Application {
 
 /// Rows that are inserted and not yet committed.
 pub struct Inserted {
-    ids: Vec<RowId>,
+    pub ids: Vec<RowId>,
     at: Time,
 }
 

@@ -39,9 +39,8 @@ fn is_citation(word: &str, end_to_end_tests: &[String]) -> bool {
 fn every_test_that_the_docs_cite_exists() {
     let root = Path::new(env!("CARGO_MANIFEST_DIR"));
     let (end_to_end, unit) = (tests_under(&root.join("tests/relay")), tests_under(&root.join("src")));
-    let exists = |cited: &str| {
-        end_to_end.iter().chain(&unit).any(|test| test == cited || test.ends_with(&format!("::{cited}")))
-    };
+    let exists =
+        |cited: &str| end_to_end.iter().chain(&unit).any(|test| test == cited || test.ends_with(&format!("::{cited}")));
 
     let (mut citations, mut missing) = (0, Vec::new());
     for page in files_under(&root.join("docs"), "md") {

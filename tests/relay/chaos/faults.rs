@@ -1,6 +1,6 @@
 //! Injects faults in rounds. In a round, each relay, MySQL and the destination go through theirs side by side.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::ops::Range;
 use std::time::{Duration, Instant};
 
@@ -18,14 +18,17 @@ use super::receiver::{Receiver, Weather};
 
 const BRIEF_FAULTS: [FaultKind; 10] =
     [Kill, Kill, Kill, Freeze, Freeze, Cut, CutInMidReply, Refuse, StallOpenConnections, Stall];
-/// A fault that is to outlast the lease ends once another relay has sent the row, or after this long.
-const LONGEST_FAULT: Duration = Duration::from_secs(18);
+/// A fault that is to outlast the lease ends once another relay has sent the row, or after this long. The
+/// others leave a lapsed lease alone for 6 s after they reconnect, so that may take until after their own faults.
+const LONGEST_FAULT: Duration = Duration::from_secs(35);
 
 pub struct Injector {
     pub server: Mysql,
     pub stations: Vec<Station>,
     pub receiver: Receiver,
     pub faults: RefCell<Vec<Fault>>,
+    /// Whether a relay has come back with the result for a row that another had sent meanwhile.
+    pub has_made_a_stale_result: Cell<bool>,
 }
 
 impl Injector {
@@ -50,7 +53,7 @@ impl Injector {
             sleep(millis(&mut rng, 100..700)).await;
             let is_long = matches!(kind, FreezePastLease | StallPastLease);
             // Half of the brief faults come at any moment, and the rest while a reply is on its way.
-            let patience = if is_long { 5000 } else { 1000 * u64::from(rng.bool()) };
+            let patience = if is_long { 20_000 } else { 1000 * u64::from(rng.bool()) };
             let row =
                 timeout(Duration::from_millis(patience), self.receiver.aim_at(slot)).await.ok().and_then(Result::ok);
             match kind {
@@ -82,9 +85,14 @@ impl Injector {
     async fn outlast_lease(&self, slot: Slot, row: Option<RowId>) {
         let began = Instant::now();
         sleep(LEASE + Duration::from_secs(1)).await;
-        while began.elapsed() < LONGEST_FAULT && row.is_some_and(|row| !self.receiver.is_taken_over(row, slot)) {
+        let Some(row) = row else { return };
+        while !self.receiver.is_taken_over(row, slot) {
+            if began.elapsed() > LONGEST_FAULT {
+                return;
+            }
             sleep(Duration::from_millis(20)).await;
         }
+        self.has_made_a_stale_result.set(true);
     }
 
     async fn restart_mysql(&self, numbers: Range<usize>, mut rng: Rng) {

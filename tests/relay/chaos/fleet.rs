@@ -48,15 +48,22 @@ impl Station {
         self.relays.borrow_mut().push(self.command.spawn(&["run"]));
     }
 
-    pub fn finish(self, history: &mut History) {
-        for relay in self.relays.into_inner() {
-            let log = relay.logs();
+    /// Waits for the relay to have recovered, and stops it in order, so that it writes every result that it holds.
+    pub async fn finish(self, history: &mut History) {
+        let relays = self.relays.into_inner();
+        for relay in &relays {
             if let Some(status) = relay.exit_status().filter(|status| !was_killed(*status)) {
+                let log = relay.logs();
                 let last_line = log.lines().last().unwrap_or_default();
                 history.unplanned_exits.push(format!("relay {}, {status}: {last_line}", self.slot));
             }
-            history.logs.push((self.slot, log));
         }
+        if let Some(relay) = relays.last().filter(|relay| relay.exit_status().is_none()) {
+            relay.wait_until_ready().await;
+            relay.wait_for_metric("binlog_connected", &[], 1.0).await;
+            assert!(relay.terminate().await.success());
+        }
+        history.logs.extend(relays.iter().map(|relay| (self.slot, relay.logs())));
     }
 }
 

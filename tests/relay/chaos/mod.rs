@@ -25,7 +25,7 @@ const HEAD_START: Duration = Duration::from_secs(9);
 const TTL: Duration = Duration::from_secs(600);
 const BACKOFF: [Duration; 3] = [Duration::from_millis(200), Duration::from_millis(500), Duration::from_secs(1)];
 
-const SHORT: Plan = Plan { rows: 500, faults: 1, rows_per_second: 150, recipients: 100, restarts_per_round: 2 };
+const SHORT: Plan = Plan { rows: 600, faults: 1, rows_per_second: 150, recipients: 100, restarts_per_round: 2 };
 const LONG: Plan = Plan { rows: 200_000, faults: 200, rows_per_second: 1000, recipients: 3000, restarts_per_round: 1 };
 
 #[tokio::test]
@@ -41,23 +41,34 @@ async fn order_per_key_survives_a_round_of_faults() {
 #[tokio::test]
 #[ignore = "takes minutes; see docs/fault-injection.md"]
 async fn long_run_of_pushes() {
-    survives(Workload::Rental, LONG).await;
+    survives(Workload::Rental, scaled(LONG)).await;
 }
 
 #[tokio::test]
 #[ignore = "takes minutes; see docs/fault-injection.md"]
 async fn long_run_of_ordered_webhooks() {
-    survives(Workload::Ordered, Plan { rows: 50_000, rows_per_second: 250, recipients: 300, ..LONG }).await;
+    survives(Workload::Ordered, scaled(Plan { rows: 50_000, rows_per_second: 250, recipients: 300, ..LONG })).await;
+}
+
+fn setting(name: &str, default: usize) -> usize {
+    std::env::var(name).map_or(default, |text| text.parse().unwrap_or_else(|_| panic!("{name} must be a whole number")))
+}
+
+fn scaled(plan: Plan) -> Plan {
+    let percent = setting("CHAOS_PERCENT", 100);
+    Plan { rows: plan.rows * percent / 100, faults: plan.faults * percent / 100, ..plan }
 }
 
 async fn survives(workload: Workload, plan: Plan) {
-    let seed = std::env::var("CHAOS_SEED").map_or(1, |seed| seed.parse().expect("CHAOS_SEED is a whole number"));
+    let seed = setting("CHAOS_SEED", 1) as u64;
     let history = run::run(workload, plan, seed).await;
     let report = check::check(&history);
     println!("{workload:?} workload, CHAOS_SEED={seed}\n{report}");
     assert!(report.is_clean(), "promises were broken:\n{}", report.evidence(&history));
+    println!("no promise was broken");
 
     // A run in which nothing was delivered would break no promise.
+    assert!(report.count("rows committed") >= plan.rows, "the writers were held up");
     assert!(report.count("rows SENT") > report.count("rows committed") / 2, "too few rows were sent");
     assert!(report.count("rows rolled back") > 0, "no row was rolled back");
     if workload == Workload::Ordered {

@@ -1,6 +1,6 @@
 //! An application that writes rows with ordering keys to the relay's own table, and commits lower ids late.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use fastrand::Rng;
 use futures_util::future::join_all;
@@ -11,9 +11,11 @@ use tokio::time::sleep;
 use super::HEAD_START;
 use super::application::{Application, Inserted, WRITERS, choose_expiry};
 use super::audit::Outbox;
-use super::history::Recipient;
+use super::history::{Recipient, RowId};
 
 pub const OUTBOX: Outbox = Outbox { table: "outbox", id: "id", status: "status", hours_ahead_of_utc: 0 };
+
+const LONGEST_WAIT_FOR_RELAY: Duration = Duration::from_millis(300);
 
 /// Writes until the run stops.
 pub async fn write(application: &Application, rng: &mut Rng) {
@@ -33,12 +35,28 @@ async fn write_batch(application: &Application, [conn, overtaker]: &mut [Conn; 2
     let rows = insert(application, conn, &keys, rng).await?;
     if is_overtaken {
         let higher_rows = insert(application, overtaker, &keys, rng).await?;
+        let first_higher = higher_rows.ids[0];
         application.finish(overtaker, higher_rows, rng).await?;
         // The lower ids appear while the higher ones are being claimed, or being sent.
-        let longest = if rng.bool() { 4 } else { 40 };
-        sleep(Duration::from_millis(rng.u64(..longest))).await;
+        if rng.bool() {
+            sleep(Duration::from_millis(rng.u64(..4))).await;
+        } else {
+            wait_for_relay(overtaker, first_higher).await?;
+        }
     }
     application.finish(conn, rows, rng).await
+}
+
+/// Waits until a relay has written to the row. It gives up soon, since a fault may have stopped them all.
+async fn wait_for_relay(conn: &mut Conn, row: RowId) -> Result<()> {
+    let untouched = format!(
+        "SELECT id FROM outbox WHERE id = {row} AND status = 'PENDING' AND retry_count = 0 AND last_error IS NULL"
+    );
+    let began = Instant::now();
+    while began.elapsed() < LONGEST_WAIT_FOR_RELAY && conn.query_first::<RowId, _>(&untouched).await?.is_some() {
+        sleep(Duration::from_millis(5)).await;
+    }
+    Ok(())
 }
 
 async fn insert(application: &Application, conn: &mut Conn, keys: &[usize], rng: &mut Rng) -> Result<Inserted> {

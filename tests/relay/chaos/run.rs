@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use fastrand::Rng;
 use futures_util::future::join_all;
 use mysql_async::prelude::Queryable;
-use testkit::{Database, Mysql, PATIENCE, RelayCommand, RentalDb, rental_config};
+use testkit::{Database, Mysql, PATIENCE, RelayCommand, RentalDb, eventually, rental_config};
 use tokio::time::sleep;
 
 use super::application::Application;
@@ -19,6 +19,9 @@ use super::{ordered, rental};
 use crate::support;
 
 const COUNT_INTERVAL: Duration = Duration::from_millis(250);
+/// Committed before the first round, while all three relays race for every row and no fault excuses anything.
+const ROWS_BEFORE_FAULTS: usize = 400;
+const MOST_ROUNDS_FOR_A_STALE_RESULT: usize = 4;
 
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum Workload {
@@ -28,7 +31,7 @@ pub enum Workload {
     Ordered,
 }
 
-/// Rounds of faults go on until there have been at least `rows` and `faults`.
+/// Rounds of faults go on until there have been at least `rows` and `faults`, and a stale result.
 #[derive(Clone, Copy)]
 pub struct Plan {
     pub rows: usize,
@@ -103,25 +106,35 @@ impl Stage {
             Station::start(db, slot, command, fake)
         };
         let stations = join_all((0..SLOTS).map(start)).await;
-        let injector = Injector { server: db.server().clone(), stations, receiver, faults: Default::default() };
+        let (faults, has_made_a_stale_result) = Default::default();
+        let injector = Injector { server: db.server().clone(), stations, receiver, faults, has_made_a_stale_result };
         Self { db: db.clone(), outbox, application: Application::new(db, plan), injector }
     }
 
     async fn play<T>(&self, writers: impl Future<Output = T>, mut rng: Rng) -> T {
         let (application, injector) = (&self.application, &self.injector);
-        let plan = application.plan;
+        let (plan, began) = (application.plan, Instant::now());
         let faults = async {
+            eventually("the first rows are written", async || application.committed.get() >= ROWS_BEFORE_FAULTS).await;
             let (mut round, mut last_progress) = (0, (0, Instant::now()));
-            while injector.faults.borrow().len() < plan.faults || application.committed.get() < plan.rows {
+            while injector.faults.borrow().len() < plan.faults
+                || application.committed.get() < plan.rows
+                || !injector.has_made_a_stale_result.get()
+            {
                 injector.round(round, plan.restarts_per_round, &mut rng).await;
                 round += 1;
-                let committed = application.committed.get();
-                println!("round {round}: {committed} rows committed, {} pending", application.pending.get());
+                let (committed, pending) = (application.committed.get(), application.pending.get());
+                println!(
+                    "round {round}, {} s: {committed} rows committed, {pending} pending",
+                    began.elapsed().as_secs()
+                );
                 if committed > last_progress.0 {
                     last_progress = (committed, Instant::now());
                 } else if last_progress.1.elapsed() > PATIENCE {
                     break;
                 }
+                let is_hopeless = round >= MOST_ROUNDS_FOR_A_STALE_RESULT && !injector.has_made_a_stale_result.get();
+                assert!(!is_hopeless, "no relay took over a row from one that was frozen or cut off");
             }
             injector.receiver.set_weather(Weather::Calm);
             application.is_stopping.set(true);
@@ -146,7 +159,9 @@ impl Stage {
                 (fewest, since) = (pending, Instant::now());
             }
         }
-        self.injector.stations.into_iter().for_each(|station| station.finish(history));
+        for station in self.injector.stations {
+            station.finish(history).await;
+        }
         history.requests = self.injector.receiver.take_requests();
         history.faults = self.injector.faults.into_inner();
         self.application.hand_over(history);
