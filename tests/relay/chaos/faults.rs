@@ -54,8 +54,11 @@ impl Injector {
             let is_long = matches!(kind, FreezePastLease | StallPastLease);
             // Half of the brief faults come at any moment, and the rest while a reply is on its way.
             let patience = if is_long { 20_000 } else { 1000 * u64::from(rng.bool()) };
-            let row =
-                timeout(Duration::from_millis(patience), self.receiver.aim_at(slot)).await.ok().and_then(Result::ok);
+            let mut rows = Vec::from_iter(self.aim_at(slot, patience).await);
+            // One row alone might expire or be deleted before another relay gets to it.
+            for _ in 0..if is_long { 8 } else { 0 } {
+                rows.extend(self.aim_at(slot, 20).await);
+            }
             match kind {
                 Kill => station.relay().signal(Signal::SIGKILL),
                 Freeze | FreezePastLease => station.relay().freeze(),
@@ -70,7 +73,7 @@ impl Injector {
             match kind {
                 Cut | CutInMidReply => {}
                 Kill => sleep(millis(&mut rng, 50..500)).await,
-                _ if is_long => self.outlast_lease(slot, row).await,
+                _ if is_long => self.outlast_lease(slot, &rows).await,
                 _ => sleep(millis(&mut rng, 200..3000)).await,
             }
             match kind {
@@ -82,12 +85,15 @@ impl Injector {
         }
     }
 
-    async fn outlast_lease(&self, slot: Slot, row: Option<RowId>) {
+    async fn aim_at(&self, slot: Slot, patience_in_millis: u64) -> Option<RowId> {
+        timeout(Duration::from_millis(patience_in_millis), self.receiver.aim_at(slot)).await.ok()?.ok()
+    }
+
+    async fn outlast_lease(&self, slot: Slot, rows: &[RowId]) {
         let began = Instant::now();
         sleep(LEASE + Duration::from_secs(1)).await;
-        let Some(row) = row else { return };
-        while !self.receiver.is_taken_over(row, slot) {
-            if began.elapsed() > LONGEST_FAULT {
+        while !rows.iter().any(|row| self.receiver.is_taken_over(*row, slot)) {
+            if rows.is_empty() || began.elapsed() > LONGEST_FAULT {
                 return;
             }
             sleep(Duration::from_millis(20)).await;

@@ -18,7 +18,7 @@ pub const DEAD_TOKEN_PREFIX: &str = "dead-";
 /// Rows whose id is a multiple of this fail until they are out of retries.
 const DOOMED: u64 = 211;
 /// How long a request waits for the fault that is aimed at it.
-const AIMED_DELAY: Duration = Duration::from_millis(200);
+const AIMED_DELAY: Duration = Duration::from_millis(400);
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Weather {

@@ -1,9 +1,17 @@
 //! An accepted message that its relay did not record as SENT is what makes a duplicate. Each needs a fault that
 //! hit that very request, or that very relay between the reply and the end of the lease.
 
+use std::time::Duration;
+
 use super::attempt::Attempt;
 use super::{Report, SLACK};
-use crate::chaos::history::{Answer, Fault, FaultKind, History, Request};
+use crate::chaos::history::FaultKind::*;
+use crate::chaos::history::{Answer, Fault, History, Request, Time};
+
+/// A settle queues behind the one before it, and gives way to each relay's claims that lock its row.
+const CLAIMS_BEFORE_A_SETTLE: u32 = 5;
+/// The `wait_timeout` of a relay's sessions.
+const LONGEST_LOCK: Duration = Duration::from_secs(5);
 
 pub fn check(attempt: &Attempt, history: &History, report: &mut Report) {
     let Some(request) = attempt.request.filter(|request| request.answer.is_accepted()) else { return };
@@ -33,19 +41,34 @@ pub fn check(attempt: &Attempt, history: &History, report: &mut Report) {
 /// Follows the faults that left the relay no healthy moment after the reply. Returns the one that killed it,
 /// or that lasted to the end of the lease. So a cut connection or a brief freeze explains nothing by itself.
 fn kept_from_settling<'a>(attempt: &Attempt<'a>, request: &Request, history: &'a History) -> Option<&'a Fault> {
-    let faults = || history.faults.iter().filter(|fault| fault.hits(request.slot) && fault.kind != FaultKind::Outage);
-    let kills = || faults().filter(|fault| fault.kind == FaultKind::Kill && fault.from >= attempt.began());
+    // The claim's own duration shows how slow the machine was just then.
+    let slack = SLACK + (attempt.claim.at - attempt.began()).to_std().unwrap_or_default() * CLAIMS_BEFORE_A_SETTLE;
+    let is_its_kill = |fault: &&Fault| fault.kind == Kill && fault.hits(request.slot) && fault.from >= attempt.began();
     let mut unable_until = request.at + request.delay;
     let mut last = attempt.frozen_in_mid_send(history);
     loop {
-        if let Some(kill) = kills().find(|kill| kill.from <= unable_until + SLACK) {
+        let begun = || history.faults.iter().filter(move |fault| fault.from <= unable_until + slack);
+        if let Some(kill) = begun().find(is_its_kill) {
             return Some(kill);
         }
-        if last.is_some() && unable_until + SLACK >= attempt.lease_end() {
+        if last.is_some() && unable_until + slack >= attempt.lease_end() {
             return last;
         }
-        let next = faults().filter(|fault| fault.kind != FaultKind::Kill && fault.from <= unable_until + SLACK);
-        let next = next.filter(|fault| fault.until > unable_until).max_by_key(|fault| fault.until)?;
-        (unable_until, last) = (next.until, Some(next));
+        let hindrances = begun().filter_map(|fault| Some((hinders_until(fault, attempt)?, fault)));
+        let (until, next) = hindrances.filter(|(until, _)| *until > unable_until).max_by_key(|(until, _)| *until)?;
+        unable_until = until;
+        last = Some(next).filter(|next| next.hits(request.slot)).or(last);
+    }
+}
+
+fn hinders_until(fault: &Fault, attempt: &Attempt) -> Option<Time> {
+    match fault.kind {
+        Kill | Outage => None,
+        _ if fault.hits(attempt.claim.slot) => Some(fault.until),
+        // Another relay may have been stopped in a claim that had locked this row to look at it.
+        Freeze | FreezePastLease | StallOpenConnections | Stall | StallPastLease if fault.from >= attempt.began() => {
+            Some(fault.until.min(fault.from + LONGEST_LOCK))
+        }
+        _ => None,
     }
 }
