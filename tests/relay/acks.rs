@@ -157,6 +157,8 @@ async fn another_relay_takes_a_receipt_while_its_secret_is_listed_and_it_is_youn
     let signer = setting.command.start().await;
     let (id, receipt) = setting.push().await;
     assert!(signer.terminate().await.success());
+    let preview = setting.command.output(&["preview", &id.to_string()]).await.expect_success().stdout;
+    assert!(preview.contains(&"*".repeat(receipt.len())), "a masked receipt in {preview}");
     let secrets = setting.outbox.write_file("ack-secrets", &format!("{NEW_SECRET}\n{SECRET}\n"));
     let rotated = setting.command.clone().unset("acks.secrets").set("acks.secrets_file", secrets.display());
 
