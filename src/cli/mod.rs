@@ -31,8 +31,8 @@ use crate::{
 
 const EXIT_CODES: &str = "Exit codes: 0 done, 1 failed, 2 wrong usage, 3 no such row, 4 not done or not in full";
 const COMPLETION_EXAMPLES: &str = "Examples:
-  outbox-relay completions bash > ~/.local/share/bash-completion/completions/outbox-relay
-  outbox-relay completions fish > ~/.config/fish/completions/outbox-relay.fish";
+  source <(outbox-relay completions bash)
+  outbox-relay completions zsh > _outbox-relay";
 
 #[derive(Parser)]
 #[command(version, about, after_help = format!("{}\n\n{EXIT_CODES}", examples(&["init --preset webhook", "migrate", "doctor", "run"])))]
