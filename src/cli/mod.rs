@@ -124,7 +124,8 @@ fn execute(cli: Cli) -> anyhow::Result<Exit> {
             // Through a buffer, because `generate` panics if the reader has gone.
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Cli::command(), env!("CARGO_PKG_NAME"), &mut script);
-            output::print(&String::from_utf8_lossy(&script))?;
+            // For bash, clap_complete 4.6 spells the hyphen in the program's name in two ways, and so offers no options.
+            output::print(&String::from_utf8_lossy(&script).replace("outbox__subcmd__relay", "outbox__relay"))?;
         }
         Command::Configured(command) => {
             let path =

@@ -1,13 +1,13 @@
 //! The commands that need no configuration.
 
-use std::fs;
+use std::{fs, process::Command};
 
 use testkit::{Database, scratch_dir};
 
 use super::{assert_refused, run};
 use crate::{
     outbox::{Outbox, transfers},
-    support::{relay, stack},
+    support::{BINARY, relay, stack},
 };
 
 #[tokio::test]
@@ -55,6 +55,10 @@ async fn completions_and_the_version_need_no_configuration() {
         let script = relay().output(&["completions", shell]).await.expect_success().stdout;
         assert!(script.contains("replay") && script.contains("older-than"), "{shell}");
     }
+    let press_tab = r#"eval "$("$0" completions bash)"; COMP_WORDS=(outbox-relay replay --dr) COMP_CWORD=2
+        _outbox__relay outbox-relay --dr replay; echo "${COMPREPLY[@]}""#;
+    let offered = Command::new("bash").args(["-c", press_tab, BINARY]).output().unwrap();
+    assert_eq!(String::from_utf8_lossy(&offered.stdout), "--dry-run\n", "{offered:?}");
     assert!(run(&relay(), "--version").await.expect_success().stdout.contains(env!("CARGO_PKG_VERSION")));
     assert!(run(&relay(), "--help").await.expect_success().stdout.contains("Examples:\n  outbox-relay init"));
     assert_refused(&run(&relay(), "status").await, 1, "--config FILE");
