@@ -177,6 +177,8 @@ async fn a_wrong_zone_shows_in_rows_that_were_written_with_no_relay_running() {
     stack.db.commit(push.clone().created_at(seoul_now() + TimeDelta::minutes(7))).await;
     with_zone("Asia/Seoul").await.finds("error", "time zone", "in the future");
 
+    // Among a backlog of old rows, a relay's poller cannot tell that one is new.
+    stack.db.execute("DELETE FROM notification_push_outbox").await;
     let _relay = stack.relay().start().await;
     let id = stack.db.commit(push.created_at(seoul_now() - TimeDelta::hours(9))).await;
     stack.db.wait_for_row(id, "held", |row| row.error().starts_with("ZONE_MISMATCH")).await;
