@@ -6,6 +6,8 @@
 //! - `recent`, while that one works off a backlog, claims those that have just come due;
 //! - `ahead` looks for rows with a head start among those that are not due, a page a poll;
 //! - `newest`, while that one is under way, looks where rows that were just written would be.
+//!
+//! `recent` and `newest` start afresh at each poll, or they would sink into the backlog themselves.
 
 use std::{
     collections::{HashMap, VecDeque},
@@ -135,21 +137,21 @@ impl Poller {
         let mut routes = store.routes(&["", &dispatcher.name]).await?;
         routes.retain(|route| routing.owner(route.0.as_deref()) == dispatcher.index);
         self.routes.retain(|route, _| routes.contains(route));
-        let mut earliest = None;
+        let mut due = None;
         for route in routes {
             let outlook = store.outlook(&route, now).await?;
-            earliest = earliest.into_iter().chain(outlook.earliest).min();
+            due = due.into_iter().chain(outlook.due).reduce(|a: (Time, Time), b| (a.0.min(b.0), a.1.max(b.1)));
             let scans = self.routes.entry(route).or_insert_with(|| Scans::new(now));
             scans.sweep_wanted |= sweep_wanted;
-            scans.restart(now, outlook.any_due, outlook.upcoming.is_some(), store.rules.head_start);
-            if outlook.any_due {
+            scans.restart(now, outlook.due.is_some(), outlook.upcoming.is_some(), store.rules.head_start);
+            if outlook.due.is_some() {
                 self.next_poll = self.next_poll.min(self.polled_at + LONGEST_GAP_WITH_DUE_ROWS);
             }
             if let Some(upcoming) = outlook.upcoming {
                 dispatcher.wake_poller_at(upcoming);
             }
         }
-        self.newness = self.newness.after_poll(now, earliest);
+        self.newness = self.newness.after_poll(now, due);
         Ok(())
     }
 
@@ -195,7 +197,7 @@ impl Scans {
     fn restart(&mut self, now: Time, any_due: bool, any_upcoming: bool, head_start: Duration) {
         let just_before = std::mem::replace(&mut self.last_poll, now) - COMMIT_SLACK;
         if self.oldest.is_some() && any_due {
-            self.recent.get_or_insert_with(|| Cursor::at(just_before));
+            self.recent = Some(Cursor::at(just_before));
         }
         if self.oldest.is_none() || !any_due || self.oldest_since.elapsed() > LONGEST_PASS {
             (self.oldest, self.oldest_since) = (any_due.then(Cursor::default), Instant::now());
@@ -206,11 +208,7 @@ impl Scans {
             (self.ahead, self.newest, self.sweep_wanted) = Default::default();
         } else if self.ahead.is_done() || (self.sweep_wanted && !self.ahead.thorough) {
             self.ahead = Sweep::from(now, std::mem::take(&mut self.sweep_wanted));
-        } else if self.newest.is_done() {
-            self.newest = Sweep::from(just_before + head_start, false);
-        }
-        // Past a page with no new row in it, `newest` would only be doing `ahead`'s work again.
-        if self.newest.resting {
+        } else {
             self.newest = Sweep::from(just_before + head_start, false);
         }
         self.ahead.resting = false;

@@ -69,6 +69,8 @@ causes! {
     Expired = "EXPIRED",
     /// An operator ended the row.
     Cancelled = "CANCELLED",
+    /// An operator gave the row a new start.
+    Replayed = "REPLAYED",
 }
 
 impl Cause {

@@ -94,8 +94,22 @@ fn a_held_row_stays_until_the_zone_changes() {
 #[test]
 fn an_old_row_that_a_poll_already_saw_is_not_taken_for_a_wrong_zone() {
     let rules = rules(Policy { ttl: Duration::from_secs(86_400), ..rental_policy() });
-    let newness = (0..=3600).fold(Newness::Unknown, |newness, second| newness.after_poll(at(second), Some(at(60))));
-    assert_eq!(rules.judge(&new_row(), at(3600), newness), Verdict::Send);
+    let poll = |newness: Newness, second| newness.after_poll(at(second), (second >= 60).then_some((at(60), at(60))));
+    for first_poll in [0, 3600] {
+        let newness = (first_poll..=3600).fold(Newness::Unknown, poll);
+        assert_eq!(rules.judge(&new_row(), at(3600), newness), Verdict::Send);
+    }
+}
+
+#[test]
+fn a_row_is_known_to_be_new_even_if_every_poll_sees_rows_from_its_wrong_zone() {
+    let (seen, new) = (written_at(-3600), written_at(-3599));
+    let poll = |newness: Newness, second, last: &Row| {
+        newness.after_poll(at(second), seen.next_retry_at.zip(last.next_retry_at))
+    };
+    let newness = poll(poll(Newness::Unknown, 0, &seen), 1, &new);
+    assert_eq!(newness.zone_offset(&seen, at(1)), None);
+    assert_eq!(newness.zone_offset(&new, at(1)), Some(TimeDelta::hours(-1)));
 }
 
 /// What can happen to a claim: an outcome, or `None` for a crash.
@@ -197,7 +211,7 @@ proptest! {
         let row = written_at(quarters * 900 + skew);
         let expected = (quarters != 0 && skew.abs() <= 60).then(|| TimeDelta::minutes(quarters * 15));
         prop_assert_eq!(Newness::CommittedSince(at(0)).zone_offset(&row, at(0)), expected);
-        let polled = Newness::Unknown.after_poll(at(0), None).after_poll(at(0), row.next_retry_at);
+        let polled = Newness::Unknown.after_poll(at(0), None).after_poll(at(0), row.next_retry_at.filter(|due| *due <= at(0)).map(|due| (due, due)));
         prop_assert_eq!(polled.zone_offset(&row, at(0)), expected);
     }
 }

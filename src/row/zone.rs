@@ -17,25 +17,30 @@ pub enum Newness {
     Unknown,
     /// The binlog showed them being committed, at this time or later.
     CommittedSince(Time),
-    /// At `polled_at` no pending row was due before `earliest_due`, so one that is came later.
+    /// At `polled_at` the due rows lay between these two times. A row that was due then, but outside them, came later.
     Polled {
         polled_at: Time,
         earliest_due: Time,
+        latest_due: Time,
     },
 }
 
 impl Newness {
-    /// Takes in a poll's finding. A poll that already sees a row from a wrong zone proves nothing about it.
-    pub fn after_poll(self, polled_at: Time, earliest_due: Option<Time>) -> Self {
-        let earliest_due = earliest_due.map_or(polled_at, |due| due.min(polled_at));
+    /// Takes in the first and last due times that a poll saw. A poll that may already see a row from a wrong zone
+    /// proves nothing about that row, so it does not replace an earlier one.
+    pub fn after_poll(self, polled_at: Time, due: Option<(Time, Time)>) -> Self {
+        let (earliest_due, latest_due) = due.unwrap_or((polled_at, polled_at));
         let unremarkable = polled_at - earliest_due < OFFSET_STEP - TOLERANCE * 3;
-        if unremarkable { Self::Polled { polled_at, earliest_due } } else { self }
+        if unremarkable || self == Self::Unknown { Self::Polled { polled_at, earliest_due, latest_due } } else { self }
     }
 
     pub(super) fn zone_offset(self, row: &Row, now: Time) -> Option<TimeDelta> {
+        let due_at = row.next_retry_at.unwrap_or(row.created_at);
         let since = match self {
             Self::CommittedSince(since) => since,
-            Self::Polled { polled_at, earliest_due } if row.next_retry_at.unwrap_or(row.created_at) < earliest_due => {
+            Self::Polled { polled_at, earliest_due, latest_due }
+                if due_at <= polled_at && !(earliest_due..=latest_due).contains(&due_at) =>
+            {
                 polled_at
             }
             // Nothing is known, but no row is from the future.

@@ -11,9 +11,6 @@ use super::{
 };
 use crate::row::{Cause, Change, Newness, Row, RowId, Settlement, Time, Verdict, between};
 
-/// After an outage, other relays get this long to write the results that they kept before their rows count as lapsed.
-const SETTLE_GRACE: Duration = Duration::from_secs(6);
-
 #[derive(Clone, Copy)]
 pub enum Selection<'a> {
     Ids(&'a [RowId]),
@@ -109,7 +106,7 @@ impl Store {
         let mut outcome = ClaimOutcome::default();
         let (rows, moment) = self.lock(&mut session, selection, &mut outcome).await?;
         let now = moment.time;
-        let in_grace = self.pool.recovered_within(SETTLE_GRACE);
+        let in_grace = self.pool.is_in_grace();
 
         let (mut due, mut waiting) = (Vec::new(), Vec::new());
         let mut due_later =

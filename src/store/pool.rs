@@ -25,6 +25,8 @@ const SESSION_SETUP: &str = "SET NAMES utf8mb4; \
 /// Sooner than the session's `wait_timeout`.
 const RETIRE_AFTER: Duration = Duration::from_secs(3);
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
+/// After an outage, other relays get this long to write the results that they kept before their rows count as lapsed.
+const SETTLE_GRACE: Duration = Duration::from_secs(6);
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Access {
@@ -73,7 +75,10 @@ impl Pool {
         session.execute(SESSION_SETUP).await?;
         session.check_server().await?;
         let mut state = self.state.lock();
-        if std::mem::take(&mut state.is_down) {
+        // Connections that keep failing must not keep lapsed rows waiting for ever, so a pause follows each grace.
+        if std::mem::take(&mut state.is_down)
+            && state.recovered_at.is_none_or(|at| at.elapsed() > SETTLE_GRACE + RETIRE_AFTER)
+        {
             state.recovered_at = Some(Instant::now());
         }
         Ok(session)
@@ -93,8 +98,8 @@ impl Pool {
         self.state.lock().failovers
     }
 
-    pub(super) fn recovered_within(&self, span: Duration) -> bool {
-        self.state.lock().recovered_at.is_some_and(|at| at.elapsed() < span)
+    pub(super) fn is_in_grace(&self) -> bool {
+        self.state.lock().recovered_at.is_some_and(|at| at.elapsed() < SETTLE_GRACE)
     }
 
     fn wrap(self: &Arc<Self>, conn: Conn) -> Session {
@@ -104,6 +109,7 @@ impl Pool {
             timeout: self.timeout,
             failovers: self.failovers(),
             in_transaction: false,
+            last_used: Instant::now(),
         }
     }
 
@@ -135,6 +141,8 @@ pub(super) struct Session {
     timeout: Duration,
     failovers: u64,
     in_transaction: bool,
+    /// When the last statement began. The server has been counting towards its `wait_timeout` for no longer.
+    last_used: Instant,
 }
 
 impl Session {
@@ -231,6 +239,7 @@ impl Session {
     }
 
     fn take(&mut self) -> Result<Conn> {
+        self.last_used = Instant::now();
         self.conn.take().ok_or_else(|| Error::Unavailable("the connection has failed".into()))
     }
 }
@@ -239,7 +248,7 @@ impl Drop for Session {
     fn drop(&mut self) {
         let mut state = self.pool.state.lock();
         if let Some(conn) = self.conn.take().filter(|_| !self.in_transaction && self.failovers == state.failovers) {
-            state.idle.push((conn, Instant::now()));
+            state.idle.push((conn, self.last_used));
         }
     }
 }

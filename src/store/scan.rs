@@ -44,9 +44,8 @@ impl Cursor {
 
 /// The two ends of a route that a poll cares about.
 pub struct Outlook {
-    /// The earliest due time, which may have passed.
-    pub earliest: Option<Time>,
-    pub any_due: bool,
+    /// The first and the last due time that have come, if any row is due.
+    pub due: Option<(Time, Time)>,
     /// The first due time that is still to come.
     pub upcoming: Option<Time>,
 }
@@ -66,16 +65,16 @@ impl Table {
                 format!("({next} > {wall} OR ({next} = {wall} AND {id} > {}))", id_literal(last))
             }
         };
+        format!("{} AND {place} AND {condition} ORDER BY {next}, {id} LIMIT {limit}", self.pending_on(route))
+    }
+
+    fn pending_on(&self, route: &Route) -> String {
         let on_route = match (&self.destination, &route.0) {
             (None, _) => "TRUE".to_owned(),
             (Some(destination), None) => format!("{} IS NULL", destination.column),
             (Some(destination), Some(value)) => format!("{} = {}", destination.column, literal(value)),
         };
-        let pending = self.is(Status::Pending);
-        format!(
-            "{} WHERE {pending} AND {on_route} AND {place} AND {condition} ORDER BY {next}, {id} LIMIT {limit}",
-            self.by_due_time()
-        )
+        format!("{} WHERE {} AND {on_route}", self.by_due_time(), self.is(Status::Pending))
     }
 }
 
@@ -119,17 +118,20 @@ impl Store {
             ),
             false => "NULL".to_owned(),
         };
+        let has_come = format!("{next} <= {}", time_literal(next.latest_wall(now)));
         let sql = format!(
-            "SELECT {undated}, {}, {}",
-            first(&next.name, &format!("{next} IS NOT NULL AND {not_held}")),
+            "SELECT {undated}, {}, (SELECT MAX({next}) FROM {} AND {has_come}), {}",
+            first(&next.name, &format!("{has_come} AND {not_held}")),
+            table.pending_on(route),
             first(&next.name, &format!("{next} > {}", next.literal(now))),
         );
         let mut cells = self.pool.session().await?.row(&sql).await?;
         let undated = cells.wall().map(|created| table.created_at.past(created, now));
-        let earliest = cells.due_wall();
+        let [earliest, latest] = [cells.due_wall(), cells.due_wall()].map(|wall| Some(next.past(wall?, now)));
+        let earliest = undated.into_iter().chain(earliest).min();
         Ok(Outlook {
-            any_due: undated.is_some() || earliest.is_some_and(|wall| wall <= next.latest_wall(now)),
-            earliest: undated.into_iter().chain(earliest.map(|wall| next.past(wall, now))).min(),
+            // Nothing is known of the undated rows after the first.
+            due: earliest.map(|earliest| (earliest, latest.filter(|_| undated.is_none()).unwrap_or(now))),
             upcoming: cells.wall().map(|wall| next.planned(wall, now)),
         })
     }

@@ -93,7 +93,7 @@ impl FakeWebhook {
 
     /// Waits until at least `count` requests have arrived, and returns all.
     pub async fn wait_for_requests(&self, count: usize) -> Vec<WebhookRequest> {
-        let enough = || (self.state.lock().requests.len() >= count).then(|| self.requests());
+        let enough = || Some(self.requests()).filter(|requests| requests.len() >= count);
         Wait::default().until(&format!("the webhook has {count} requests"), enough).await
     }
 }

@@ -59,13 +59,11 @@ async fn the_result_for_a_locked_row_waits_for_it_while_the_others_are_written()
     let _relay = stack.relay().start().await;
     let ids = stack.db.commit_all(&[notice(&admins)]).await;
     stack.fcm.wait_for_requests(3).await;
-    let mut application = stack.db.conn().await;
-    let delete = format!("BEGIN; DELETE FROM member WHERE member_id = {}", admins[1]);
-    application.query_drop(delete).await.unwrap();
+    let mut application = locking(&stack.db, &outbox_row(ids[1])).await;
 
     gate.open();
 
-    for other in [ids[0], ids[2], stack.db.push(admins[0]).await] {
+    for other in [ids[0], ids[2], stack.db.push(admins[2]).await] {
         stack.db.wait_for_status(other, Status::Sent).await;
     }
     application.query_drop("ROLLBACK").await.unwrap();

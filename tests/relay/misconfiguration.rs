@@ -116,13 +116,13 @@ async fn a_load_query_that_stops_running_stops_work_loudly_and_loses_nothing() {
     let member = db.add_member("token").await;
     let relay = without_polling(&stack).start().await;
 
-    db.execute("ALTER TABLE notifications RENAME COLUMN format_values TO arguments").await;
+    db.execute("ALTER TABLE member RENAME COLUMN fcm_token TO push_token").await;
     let ids = db.commit_all(&[Push::to_all(&[member; 20])]).await;
     let line = relay.wait_for_log("delivery is paused").await;
-    assert!(line.contains("ERROR") && line.contains("format_values"), "{line}");
+    assert!(line.contains("ERROR") && line.contains("fcm_token"), "{line}");
     eventually("the relay is not ready", async || !relay.is_ready().await).await;
 
-    db.execute("ALTER TABLE notifications RENAME COLUMN arguments TO format_values").await;
+    db.execute("ALTER TABLE member RENAME COLUMN push_token TO fcm_token").await;
     assert_all_sent(&stack, &ids).await;
     assert_no_retry_spent(db).await;
     relay.wait_until_ready().await;
