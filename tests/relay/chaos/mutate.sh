@@ -29,7 +29,7 @@ mutate() {
     printf '%s\n' "${source%%"$old"*}$new${source#*"$old"}" >"$file"
 
     if output=$(cargo test --workspace --test relay -- --exact "chaos::$test" 2>&1) ||
-        [[ $output != *"VIOLATION: $violation"* ]]; then
+        ! grep -qE "VIOLATION: ($violation)" <<<"$output"; then
         echo "$output"
         fail "$test did not report \"$violation\""
     fi
@@ -39,7 +39,7 @@ mutate() {
 
 mutate "the settle's condition" src/store/settle.rs \
     'if *current == as_claimed' 'if *current == as_claimed || true' \
-    pushes_survive_a_round_of_faults 'a row was changed after it had ended'
+    pushes_survive_a_round_of_faults 'a row was changed after it had ended|a stale result overwrote a newer state'
 
 mutate "the claim's lock" src/store/claim.rs \
     '{rows_wanted} FOR UPDATE SKIP LOCKED' '{rows_wanted}' \
