@@ -12,10 +12,17 @@ use toml::{
 };
 
 const PREFIX: &str = "OUTBOX_RELAY_";
+/// Of a key file, a PEM block, a URL and a webhook secret.
+const SIGNS_OF_A_SECRET: [&str; 4] = ["{", "-----", ":/", "whsec_"];
 
 /// A UTF-8 file's text, without the byte order mark that some editors add.
 pub fn read_text(path: &Path) -> anyhow::Result<String> {
-    let bytes = std::fs::read(path).with_context(|| format!("cannot read {}", path.display()))?;
+    let bytes = std::fs::read(path).with_context(|| match path.display().to_string() {
+        name if SIGNS_OF_A_SECRET.iter().any(|sign| name.contains(sign)) => {
+            "this must be a file's path, but looks like what the file should hold; put it in a file".to_owned()
+        }
+        name => format!("cannot read {name}"),
+    })?;
     let text =
         String::from_utf8(bytes).map_err(|_| anyhow!("{} is not UTF-8 text; save it as UTF-8", path.display()))?;
     Ok(text.trim_start_matches('\u{feff}').to_owned())
@@ -48,8 +55,17 @@ pub fn read_toml_with_overrides<T: DeserializeOwned>(
     }
     serde_path_to_error::deserialize(Deserializer::from(document)).map_err(|error| {
         let key = if error.path().iter().len() == 0 { String::new() } else { format!("{}: ", error.path()) };
-        anyhow!("{}: {key}{}", place(error.inner().span()), error.inner().message())
+        anyhow!("{}: {key}{}", place(error.inner().span()), without_text(error.inner().message()))
     })
+}
+
+/// Serde quotes a text that stands where none belongs, and that may be a secret under the wrong key.
+fn without_text(message: &str) -> String {
+    match message.strip_prefix("invalid type: string ").and_then(|rest| rest.rsplit_once(", expected ")) {
+        Some((_, expected)) if expected.starts_with("struct ") => "found a text, expected a [section]".to_owned(),
+        Some((_, expected)) => format!("found a text, expected {expected}"),
+        None => message.to_owned(),
+    }
 }
 
 fn line_of(text: &str, offset: usize) -> usize {

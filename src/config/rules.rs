@@ -2,7 +2,7 @@
 
 use anyhow::ensure;
 
-use super::Config;
+use super::{Columns, Config};
 use crate::row::Status;
 
 pub fn check(config: &Config) -> anyhow::Result<()> {
@@ -10,6 +10,15 @@ pub fn check(config: &Config) -> anyhow::Result<()> {
     destinations(config)?;
     acks(config)?;
 
+    let Columns { id, status, retry_count, next_retry_at, last_error, created_at, updated_at, .. } =
+        config.outbox.columns();
+    let columns = [id, status, retry_count, next_retry_at, last_error, created_at, updated_at];
+    for (index, name) in columns.iter().enumerate() {
+        ensure!(
+            !columns[..index].iter().any(|earlier| earlier.eq_ignore_ascii_case(name)),
+            "outbox.columns names `{name}` twice; give each key a column of its own"
+        );
+    }
     let word = |status| config.outbox.statuses.word(status).to_lowercase();
     ensure!(
         Status::ENDED.iter().all(|ended| word(*ended) != word(Status::Pending))

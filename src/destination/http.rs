@@ -33,6 +33,18 @@ pub enum Protocol {
     Negotiated,
 }
 
+/// The only certificate authorities to trust. With none, the system's are.
+pub struct Authorities(Vec<Certificate>);
+
+impl Authorities {
+    pub fn read(ca_file: Option<&Path>) -> anyhow::Result<Self> {
+        let Some(file) = ca_file else { return Ok(Self(Vec::new())) };
+        let certificates = Certificate::from_pem_bundle(read_text(file)?.as_bytes()).unwrap_or_default();
+        ensure!(!certificates.is_empty(), "{} holds no certificate in PEM form", file.display());
+        Ok(Self(certificates))
+    }
+}
+
 pub struct Http {
     url: Url,
     clients: Vec<(Client, AtomicUsize)>,
@@ -47,15 +59,10 @@ pub struct Reply {
 
 impl Http {
     /// Errors do not quote the URL, which may hold a secret.
-    pub fn new(url: &str, protocol: Protocol, ca_file: Option<&Path>, dispatch: &Dispatch) -> anyhow::Result<Self> {
+    pub fn new(url: &str, protocol: Protocol, authorities: &Authorities, dispatch: &Dispatch) -> anyhow::Result<Self> {
         let url = Url::parse(url.trim()).ok().filter(|url| matches!(url.scheme(), "http" | "https"));
         let url = url.context("not a URL; it must start with https:// or http://")?;
         let is_tls = url.scheme() == "https";
-        let mut authorities = Vec::new();
-        if let Some(file) = ca_file {
-            authorities = Certificate::from_pem_bundle(read_text(file)?.as_bytes()).unwrap_or_default();
-            ensure!(!authorities.is_empty(), "{} holds no certificate in PEM form; check ca_file", file.display());
-        }
 
         let client = || {
             let mut builder = Client::builder()
@@ -64,8 +71,8 @@ impl Http {
                 // A silent connection would otherwise time out every request put on it.
                 .http2_keep_alive_interval(Duration::from_secs(5))
                 .http2_keep_alive_timeout(Duration::from_secs(5));
-            if !is_tls || ca_file.is_some() {
-                builder = builder.tls_certs_only(authorities.clone());
+            if !is_tls || !authorities.0.is_empty() {
+                builder = builder.tls_certs_only(authorities.0.clone());
             }
             if is_tls && protocol == Protocol::Http2 {
                 builder = builder.http2_prior_knowledge();

@@ -29,6 +29,11 @@ pub trait Destination: Send + Sync {
         Ok(())
     }
 
+    /// Whether a template's field of this name would fail every message.
+    fn refuses_field(&self, _name: &str, _has_receipt: bool) -> bool {
+        false
+    }
+
     fn request(&self, message: Message<'_>) -> Result<Request, Failure>;
 
     /// Puts nothing on the wire after `start_by`.

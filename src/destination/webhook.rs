@@ -13,7 +13,7 @@ use secrecy::ExposeSecret;
 
 use super::{
     Destination, Request,
-    http::{Http, Protocol},
+    http::{Authorities, Http, Protocol},
 };
 use crate::{
     config,
@@ -35,7 +35,9 @@ impl Webhook {
         let section = format!("webhooks.{name}");
         let url =
             config.url.as_ref().with_context(|| format!("{section}.url is not set; set it to the receiver's URL"))?;
-        let http = Http::new(url.expose_secret(), Protocol::Negotiated, config.ca_file.as_deref(), dispatch);
+        let authorities =
+            Authorities::read(config.ca_file.as_deref()).with_context(|| format!("webhooks.{name}.ca_file"))?;
+        let http = Http::new(url.expose_secret(), Protocol::Negotiated, &authorities, dispatch);
         let mut http = http.with_context(|| format!("{section}.url"))?;
         let mut headers = http.take_basic_auth()?;
         headers.insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));

@@ -65,7 +65,13 @@ impl Attempt {
         in_time(self.claimed.instant_of(last_start_in_lease.min(expiry)))?;
         let started = self.room.start().ok_or_else(|| not_started("the destination was paused"))?;
 
+        let is_to_a_token = source.bytes("token") == Some(request.recipient.as_bytes());
         match self.send(request, started, expiry).await {
+            // Any project's key can send to a topic.
+            Ok(()) if is_to_a_token => {
+                self.dispatcher.has_delivered.store(true, Relaxed);
+                Ok(())
+            }
             // Boxed, so that every attempt does not carry this rare step's state.
             Err(failure) if failure.fault == Fault::DeadToken => {
                 Err(Box::pin(self.dispatcher.bury(&self.claimed.row.id, source, failure)).await)
@@ -75,7 +81,7 @@ impl Attempt {
     }
 
     async fn send(&mut self, request: Request, started: Started, expiry: Time) -> Outcome {
-        let Dispatcher { context, destination, metrics, gate, has_delivered, .. } = &*self.dispatcher;
+        let Dispatcher { context, destination, metrics, gate, .. } = &*self.dispatcher;
         let recipient = request.recipient.clone();
         metrics.in_flight.inc();
         let outcome =
@@ -89,7 +95,6 @@ impl Attempt {
                 .because(Fault::Transient, format!("no reply within {}", humantime::format_duration(context.timeout))))
         });
         if outcome.is_ok() {
-            has_delivered.store(true, Relaxed);
             let row = &self.claimed.row;
             let since = self.committed_at.filter(|_| row.deliver_at.is_none()).unwrap_or_else(|| row.start());
             metrics.delivery_latency.observe(between(since, now).as_secs_f64());

@@ -79,7 +79,7 @@ pub struct Dispatcher {
     pub hints: Hints,
     destination: Arc<dyn Destination>,
     metrics: Arc<DestinationMetrics>,
-    /// Whether these credentials have had a message accepted.
+    /// Whether these credentials have had a token accepted.
     has_delivered: AtomicBool,
 }
 

@@ -51,6 +51,10 @@ impl Composer {
         }
     }
 
+    pub fn check_fields(&self, destination: &str, is_reserved: impl Fn(&str) -> bool) -> anyhow::Result<()> {
+        self.templates.as_ref().map_or(Ok(()), |templates| templates.check_fields(destination, is_reserved))
+    }
+
     pub fn message<'a>(&'a self, id: &RowId, source: &'a Source, now: Time, expires_at: Time) -> Message<'a> {
         let receipt = self.notary.as_ref().and_then(|notary| notary.sign(id, now));
         Message { id: format!("{}{id}", self.id_prefix), source, now, expires_at, receipt, composer: self }

@@ -8,7 +8,7 @@ use std::{
 };
 
 use anyhow::{Context, bail, ensure};
-use minijinja::{AutoEscape, Environment, UndefinedBehavior, Value, value::Object};
+use minijinja::{AutoEscape, Environment, ErrorKind, UndefinedBehavior, Value, value::Object};
 use serde::Deserialize;
 
 use super::{Content, Fields, bad_message, not_json};
@@ -91,7 +91,15 @@ impl Templates {
                 self.environment
                     .add_template_owned(key.clone(), source)
                     .with_context(|| format!("{key} is not a valid template"))?;
-                variables.extend(self.environment.get_template(&key)?.undeclared_variables(false));
+                let template = self.environment.get_template(&key)?;
+                let used = template.undeclared_variables(false);
+                // Filters and tests are looked up only as a template runs.
+                let trial =
+                    template.render(Value::from_pairs(used.iter().map(|name| (name.as_str(), Value::from("1")))));
+                if let Some(error) = trial.err().filter(names_something_unknown) {
+                    bail!("{key} is not a valid template: {error}");
+                }
+                variables.extend(used);
                 Text::Template(key)
             } else {
                 Text::Fixed(source)
@@ -148,6 +156,15 @@ impl Templates {
         Ok(())
     }
 
+    pub fn check_fields(&self, destination: &str, is_reserved: impl Fn(&str) -> bool) -> anyhow::Result<()> {
+        for (kind, Kind { data, .. }) in &self.kinds {
+            if let Some(Field { name, .. }) = data.iter().find(|field| is_reserved(&field.name)) {
+                bail!("{}: {kind}.{name}: that name is reserved for {destination}; choose another", self.file);
+            }
+        }
+        Ok(())
+    }
+
     pub fn render(&self, source: &Source) -> Result<Content<'_>, Failure> {
         let name = source.kind().ok_or_else(|| bad_message("`kind` is NULL, so no template fits"))?;
         let kind = self.kinds.get(name).ok_or_else(|| {
@@ -194,7 +211,10 @@ impl Templates {
                 Text::Fixed(text) => text.clone(),
                 Text::Template(key) => {
                     let rendered = self.environment.get_template(key).and_then(|template| template.render(variables));
-                    rendered.map_err(|error| bad_message(format!("template {key} failed: {}", error.kind())))?
+                    rendered.map_err(|error| {
+                        let failure = bad_message(format!("template {key} failed: {}", error.kind()));
+                        if names_something_unknown(&error) { failure.blame(Fault::Configuration) } else { failure }
+                    })?
                 }
             };
             let text = if field.single_line { text.replace("\r\n", " ").replace(['\r', '\n'], " ") } else { text };
@@ -202,6 +222,11 @@ impl Templates {
         };
         fields.iter().map(render).collect()
     }
+}
+
+/// Such an error is the template's, whatever the row holds.
+fn names_something_unknown(error: &minijinja::Error) -> bool {
+    matches!(error.kind(), ErrorKind::UnknownFilter | ErrorKind::UnknownTest | ErrorKind::UnknownMethod)
 }
 
 /// A JSON null is undefined, as a NULL column is.

@@ -38,7 +38,11 @@ pub struct Parts {
 
 impl Parts {
     pub fn new(config: &Config) -> anyhow::Result<Self> {
-        Ok(Self { composer: Composer::new(config)?, destinations: destination::from_config(config)? })
+        let (composer, destinations) = (Composer::new(config)?, destination::from_config(config)?);
+        for (name, destination) in &destinations {
+            composer.check_fields(name, |field| destination.refuses_field(field, config.acks.is_some()))?;
+        }
+        Ok(Self { composer, destinations })
     }
 
     /// Checks that the load query selects what the templates and the destinations need.

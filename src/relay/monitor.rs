@@ -2,15 +2,15 @@
 
 use std::{
     sync::{Arc, atomic::Ordering::Relaxed},
-    time::{Duration, Instant},
+    time::Duration,
 };
 
 use crate::{http::Health, metrics::Metrics, store::Store};
 
 const PING_INTERVAL: Duration = Duration::from_secs(1);
 const BACKLOG_INTERVAL: Duration = Duration::from_secs(2);
-/// Counting takes at most this share of the time, however large the backlog.
-const BACKLOG_DUTY: u32 = 50;
+/// A large backlog is counted less often, so that counting takes a small share of the server's time.
+const BACKLOG_INTERVAL_PER_ROW: Duration = Duration::from_micros(50);
 const LONGEST_BACKLOG_INTERVAL: Duration = Duration::from_secs(60);
 
 /// Also keeps the relay's copy of the database's clock right, and notices a primary that turned read-only.
@@ -39,7 +39,6 @@ pub async fn watch_database(store: Arc<Store>, health: Arc<Health>) {
 
 pub async fn watch_backlog(store: Arc<Store>, metrics: Arc<Metrics>) {
     loop {
-        let began = Instant::now();
         let mut interval = BACKLOG_INTERVAL;
         // On an error the gauges keep their values, and `database_up` or the poller tells why.
         if let Ok(backlog) = store.backlog().await {
@@ -48,7 +47,8 @@ pub async fn watch_backlog(store: Arc<Store>, metrics: Arc<Metrics>) {
             metrics.scheduled_rows.set(backlog.scheduled as i64);
             metrics.slow_lane_rows.set(backlog.slow_lane as i64);
             metrics.held_rows.set(backlog.held as i64);
-            interval = (began.elapsed() * BACKLOG_DUTY).clamp(BACKLOG_INTERVAL, LONGEST_BACKLOG_INTERVAL);
+            let rows = (backlog.pending + backlog.scheduled) as f64;
+            interval = BACKLOG_INTERVAL_PER_ROW.mul_f64(rows).clamp(BACKLOG_INTERVAL, LONGEST_BACKLOG_INTERVAL);
         }
         tokio::time::sleep(interval).await;
     }

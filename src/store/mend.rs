@@ -7,7 +7,6 @@ use crate::row::{Cause, Change, Row, RowId, Status, Time};
 
 /// With a `last_error` the row does not count as new, so it is taken neither for one from a wrong zone nor for one
 /// that the binlog missed.
-const REPLAYED: &str = "REPLAYED: waits for its first new try";
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Mend {
@@ -125,7 +124,10 @@ fn still_scheduled(row: &Row, now: Time) -> Option<Time> {
 
 fn replayed(row: &Row, now: Time) -> Change {
     let due_at = still_scheduled(row, now).unwrap_or(now);
-    Change { retry_count: 0, ..Change::waiting(row, Some(due_at), Some(REPLAYED.to_owned())) }
+    Change {
+        retry_count: 0,
+        ..Change::waiting(row, Some(due_at), Some(format!("{}: waits for its first new try", Cause::Replayed)))
+    }
 }
 
 fn cancelled(row: &Row) -> Change {

@@ -1,7 +1,5 @@
 //! Tables that an application made its own way.
 
-use std::time::Duration;
-
 use futures_util::future::join_all;
 use mysql_async::prelude::Queryable;
 use testkit::{Mysql, RelayCommand, Reply, eventually};
@@ -83,20 +81,21 @@ async fn every_kind_of_id_comes_through_the_binlog_and_is_the_webhook_id() {
     }
     let run = async |(definition, literal, shown), trigger| {
         let (outbox, command) = table_with(&format!("MODIFY id {definition} NOT NULL")).await;
-        outbox.hook.reply_next([Reply::status(500)]);
         let relay = command.start().await;
-        // The polls that follow a start could win the row. There is no sign of their end.
-        tokio::time::sleep(Duration::from_secs(3)).await;
 
-        outbox.insert(&format!("id = {literal}, payload = 'a'")).await;
-
-        let sent = async || outbox.count("status = 'SENT' AND retry_count = 1").await == 1;
-        eventually(definition, sent).await;
-        assert!(relay.wait_for_log("attempt=1").await.contains(trigger), "{definition}");
+        // A poll may win the row now and then: they follow a start, and other tests' statements.
+        eventually(definition, async || {
+            outbox.db.execute("DELETE FROM outbox").await;
+            outbox.hook.reply_next([Reply::status(500)]);
+            outbox.insert(&format!("id = {literal}, payload = 'a'")).await;
+            outbox.wait_for_count("status = 'SENT' AND retry_count = 1", 1).await;
+            relay.metric("dispatch_total", &[("trigger", trigger), ("outcome", "retry")]).await > 0.0
+        })
+        .await;
         assert_eq!(outbox.hook.requests()[1].header("webhook-id"), Some(shown));
     };
-    let read = cases.map(|case| run(case, "trigger=binlog"));
-    join_all(read.into_iter().chain(polled.into_iter().map(|case| run(case, "trigger=poller")))).await;
+    let read = cases.map(|case| run(case, "binlog"));
+    join_all(read.into_iter().chain(polled.into_iter().map(|case| run(case, "poller")))).await;
 }
 
 #[tokio::test]

@@ -182,10 +182,11 @@ impl StatementLog {
     }
 
     /// Waits for some polls, and gives the cost of the relay's dearest statement.
-    /// The count behind the backlog gauges is no part of a poll, and is left out.
+    /// The count behind the backlog gauges and the look at the table's definition are no part of a poll.
     pub async fn most_rows_examined(&self, db: &Database) -> u64 {
         let name = db.name();
-        let statements = format!("FROM mysql.slow_log WHERE user_host LIKE '{name}%' AND sql_text NOT LIKE '%SUM(%'");
+        let statements =
+            format!("FROM mysql.slow_log WHERE user_host LIKE '{name}%' AND sql_text NOT RLIKE 'SUM[(]|^SHOW'");
         let polls = format!("SELECT COUNT(*) {statements} AND sql_text LIKE '%FORCE INDEX (`due`)%'");
         let before: u64 = db.value(&polls).await;
         eventually("the relay has polled", async || db.value::<u64>(&polls).await > before + 50).await;

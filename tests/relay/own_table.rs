@@ -170,7 +170,7 @@ async fn a_scheduled_row_can_be_moved_as_documented() {
 async fn expires_at_replaces_the_ttl_in_both_directions() {
     let outbox = Outbox::new().await;
     outbox.hook.script(|request| if request.body == "failing" { Reply::status(500) } else { Reply::ok() });
-    let old = "created_at = NOW() - INTERVAL 2 DAY";
+    let old = "created_at = NOW() - INTERVAL 2 DAY, next_retry_at = NOW()";
     let kept = outbox.insert(&format!("payload = 'kept', {old}, expires_at = NOW() + INTERVAL 1 HOUR")).await;
     let past_ttl = outbox.insert(&format!("payload = 'past the TTL', {old}")).await;
     let past_expiry = outbox.insert("payload = 'past its expiry', expires_at = NOW() - INTERVAL 1 SECOND").await;

@@ -179,7 +179,7 @@ async fn rows_are_sent_after_the_binlogs_are_reset_with_the_relay_down_or_up() {
 #[tokio::test]
 async fn with_the_binlog_off_the_poller_delivers_and_a_warning_says_why() {
     let stack = stack_on(&Mysql::dedicated().without_binlog().start().await).await;
-    assert_poller_delivers(&stack, "binlog is off").await;
+    drop(assert_poller_delivers(&stack, "binlog is off").await);
 }
 
 #[tokio::test]

@@ -92,10 +92,12 @@ async fn a_row_in_the_slow_lane_is_counted_and_logged_and_goes_with_the_token_of
 async fn each_kind_has_its_own_backoff_slow_lane_and_ttl() {
     let outbox = Outbox::new().await;
     outbox.hook.script(|request| if request.body == "good" { Reply::ok() } else { Reply::status(500) });
-    let old = "payload = 'good', created_at = NOW() - INTERVAL 2 HOUR";
+    let old = "payload = 'good', created_at = NOW() - INTERVAL 2 HOUR, next_retry_at = NOW()";
     let outlives_the_default = outbox.insert(&format!("kind = 'PATIENT', {old}")).await;
     let past_the_default = outbox.insert(&format!("kind = 'OTHER', {old}")).await;
-    let past_its_own = outbox.insert("kind = 'BRIEF', payload = 'good', created_at = NOW() - INTERVAL 2 MINUTE").await;
+    let past_its_own = outbox
+        .insert("kind = 'BRIEF', payload = 'good', created_at = NOW() - INTERVAL 2 MINUTE, next_retry_at = NOW()")
+        .await;
     let ordinary = outbox.insert("payload = 'bad'").await;
     let once = outbox.insert("kind = 'ONCE', payload = 'bad'").await;
     let patient = outbox.insert("kind = 'PATIENT', payload = 'bad'").await;
@@ -124,7 +126,9 @@ async fn each_kind_has_its_own_backoff_slow_lane_and_ttl() {
 #[tokio::test]
 async fn a_row_that_cannot_be_loaded_waits_although_its_kind_is_unknown() {
     let outbox = Outbox::new().await;
-    let id = outbox.insert("kind = 'PATIENT', payload = 'a', created_at = NOW() - INTERVAL 2 HOUR").await;
+    let id = outbox
+        .insert("kind = 'PATIENT', payload = 'a', created_at = NOW() - INTERVAL 2 HOUR, next_retry_at = NOW()")
+        .await;
     let twice = "SELECT id, kind, payload FROM outbox, (SELECT 1 UNION SELECT 2) two WHERE id IN (:ids)";
     let command = outbox.relay().set("retry.ttl", "1h").set("retry.kinds.PATIENT.ttl", "1d");
 

@@ -52,16 +52,13 @@ async fn https_needs_a_trusted_certificate_and_credentials_in_the_url_become_a_h
     let command = outbox.relay().set("webhooks.default.url", url);
     let id = outbox.insert("payload = '{}'").await;
 
-    let stranger = FakeWebhook::start_with_tls();
-    let trusting =
-        |hook: &FakeWebhook| command.clone().set("webhooks.default.ca_file", hook.ca_file().unwrap().display());
-    let relay = trusting(&stranger).start().await;
+    let relay = command.start().await;
     let state = outbox.wait_for_error(id, "TRANSPORT").await;
     relay.terminate().await;
     assert!(!(relay.logs() + &state.last_error).contains("hidden"));
     assert!(hook.requests().is_empty());
 
-    let _relay = trusting(&hook).start().await;
+    let _relay = command.set("webhooks.default.ca_file", hook.ca_file().unwrap().display()).start().await;
     let request = &hook.wait_for_requests(1).await[0];
     assert_eq!(request.header("authorization"), Some("Basic dXNlcjpoaWRkZW4="));
     assert_eq!(request.uri.path_and_query().unwrap(), "/in?key=hidden");

@@ -74,6 +74,13 @@ fn as_object<S: Serializer>(fields: &Fields<'_>, serializer: S) -> Result<S::Ok,
     serializer.collect_map(fields.iter().map(|(name, text)| (name, text)))
 }
 
+/// Whether FCM or the relay keeps this data key for itself.
+pub fn is_reserved(key: &str, has_receipt: bool) -> bool {
+    ["from", "message_type", ID_KEY].contains(&key)
+        || ["google", "gcm"].iter().any(|prefix| key.starts_with(prefix))
+        || (has_receipt && key == RECEIPT_KEY)
+}
+
 pub fn request(message: Message<'_>, options: Options) -> Result<Request, Failure> {
     let target = |column| Ok::<_, Failure>(message.source.text(column)?.filter(|target| !target.trim().is_empty()));
     let token = target("token")?;
@@ -82,15 +89,11 @@ pub fn request(message: Message<'_>, options: Options) -> Result<Request, Failur
         token.or(topic).ok_or_else(|| Cause::NoToken.because(Fault::Permanent, "the token is NULL or empty"))?;
 
     let Content { mut data, notification } = message.content()?;
-    let own_fields = [(ID_KEY, Some(message.id.clone())), (RECEIPT_KEY, message.receipt)];
-    for (key, value) in own_fields.into_iter().filter_map(|(key, value)| Some((key, value?))) {
-        if data.iter().any(|(name, _)| name == key) {
-            return Err(bad_message(format!(
-                "the relay sets the data key `{key}`; give the message's field another name"
-            )));
-        }
-        data.push((key.into(), value));
+    if let Some((name, _)) = data.iter().find(|(name, _)| is_reserved(name, message.receipt.is_some())) {
+        return Err(bad_message(format!("the data key {name:?} is reserved; give the message's field another name")));
     }
+    data.push((ID_KEY.into(), message.id.clone()));
+    data.extend(message.receipt.map(|receipt| (RECEIPT_KEY.into(), receipt)));
     let size: usize = data.iter().chain(&notification).map(|(name, text)| name.len() + text.len()).sum();
     if size > MOST_BYTES {
         return Err(bad_message(format!("the message has {size} bytes, and FCM takes {MOST_BYTES}")));

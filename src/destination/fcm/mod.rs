@@ -14,7 +14,7 @@ use reqwest::header::{AUTHORIZATION, CONTENT_TYPE, HeaderMap, HeaderValue};
 use self::{body::Options, oauth::Credentials};
 use super::{
     Destination, Request,
-    http::{Http, Protocol},
+    http::{Authorities, Http, Protocol},
     in_time,
 };
 use crate::{
@@ -36,14 +36,14 @@ impl Fcm {
         let key_file = config.credentials_file.clone().or_else(from_environment).context(
             "fcm.credentials_file is not set; set it, or GOOGLE_APPLICATION_CREDENTIALS, to the service account's key file",
         )?;
-        let credentials =
-            Credentials::read(&key_file, config.ca_file.as_deref(), dispatch).context("fcm.credentials_file")?;
+        let authorities = Authorities::read(config.ca_file.as_deref()).context("fcm.ca_file")?;
+        let credentials = Credentials::read(&key_file, &authorities, dispatch).context("fcm.credentials_file")?;
         let url = format!(
             "{}/v1/projects/{}/messages:send",
             config.endpoint.trim().trim_end_matches('/'),
             credentials.project_id
         );
-        let http = Http::new(&url, Protocol::Http2, config.ca_file.as_deref(), dispatch).context("fcm.endpoint")?;
+        let http = Http::new(&url, Protocol::Http2, &authorities, dispatch).context("fcm.endpoint")?;
         Ok(Self { http, credentials, options: Options { priority: config.priority, min_ttl: *config.min_ttl } })
     }
 
@@ -73,6 +73,10 @@ impl Destination for Fcm {
             "message.load selects neither `token` nor `topic`, so FCM has no recipient; add one of them"
         );
         Ok(())
+    }
+
+    fn refuses_field(&self, name: &str, has_receipt: bool) -> bool {
+        body::is_reserved(name, has_receipt)
     }
 
     fn request(&self, message: Message<'_>) -> Result<Request, Failure> {
