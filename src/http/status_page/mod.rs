@@ -105,6 +105,6 @@ mod tests {
 
         let html = page.render().unwrap();
 
-        assert!(html.contains("<dd>8.1 ms</dd><dd>99th percentile: 243 ms</dd>"), "{html}");
+        assert!(html.contains("<dd>8.1 ms</dd><dd>p99: 243 ms</dd>"), "{html}");
     }
 }
