@@ -18,6 +18,7 @@ pub struct History {
     pub writes: BTreeMap<RowId, Write>,
     pub application_errors: Vec<ApplicationError>,
     pub faults: Vec<Fault>,
+    pub has_a_stale_result: bool,
     pub requests: BTreeMap<RowId, Vec<Request>>,
     pub changes: BTreeMap<RowId, Vec<Change>>,
     pub token_changes: Vec<TokenChange>,

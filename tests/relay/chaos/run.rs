@@ -119,7 +119,7 @@ impl Stage {
             let (mut round, mut last_progress) = (0, (0, Instant::now()));
             while injector.faults.borrow().len() < plan.faults
                 || application.committed.get() < plan.rows
-                || !injector.has_made_a_stale_result.get()
+                || (!injector.has_made_a_stale_result.get() && round < MOST_ROUNDS_FOR_A_STALE_RESULT)
             {
                 injector.round(round, plan.restarts_per_round, &mut rng).await;
                 round += 1;
@@ -133,8 +133,6 @@ impl Stage {
                 } else if last_progress.1.elapsed() > PATIENCE {
                     break;
                 }
-                let is_hopeless = round >= MOST_ROUNDS_FOR_A_STALE_RESULT && !injector.has_made_a_stale_result.get();
-                assert!(!is_hopeless, "no relay took over a row from one that was frozen or cut off");
             }
             injector.receiver.set_weather(Weather::Calm);
             application.is_stopping.set(true);
@@ -163,6 +161,7 @@ impl Stage {
             station.finish(history).await;
         }
         history.requests = self.injector.receiver.take_requests();
+        history.has_a_stale_result = self.injector.has_made_a_stale_result.get();
         history.faults = self.injector.faults.into_inner();
         self.application.hand_over(history);
         audit::read_outbox(&db, self.outbox, history).await;
