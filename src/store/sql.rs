@@ -2,7 +2,7 @@
 
 use std::{fmt::Write, str::FromStr};
 
-use chrono::NaiveDateTime;
+use chrono::{NaiveDate, NaiveDateTime};
 use mysql_async::Value;
 
 use super::{Error, Result};
@@ -72,12 +72,12 @@ impl Cells {
 
     /// A DATETIME as it stands. A zero date is `None`.
     pub fn wall(&mut self) -> Option<NaiveDateTime> {
-        mysql_async::from_value_opt(self.0.next()??).ok()
+        parse_wall(&self.bytes()?)
     }
 
     /// A due time. A zero date sorts first in the index, so it is long past rather than absent.
     pub fn due_wall(&mut self) -> Option<NaiveDateTime> {
-        Some(mysql_async::from_value_opt(Value::Bytes(self.bytes()?)).unwrap_or_default())
+        Some(parse_wall(&self.bytes()?).unwrap_or_default())
     }
 
     /// The value of `UTC_TIMESTAMP(6)`.
@@ -85,5 +85,29 @@ impl Cells {
         self.wall()
             .map(|wall| wall.and_utc())
             .ok_or_else(|| Error::Unavailable("the server's clock is unreadable".into()))
+    }
+}
+
+/// Reads `2027-01-31 23:59:59.123` by position. The driver's regular expression and chrono's parser show in a profile.
+fn parse_wall(text: &[u8]) -> Option<NaiveDateTime> {
+    let number = |from: usize, to: usize| {
+        (from..to).try_fold(0, |sum, at| Some(sum * 10 + text.get(at).map_or(Some(0), |digit| char::from(*digit).to_digit(10))?))
+    };
+    let date = NaiveDate::from_ymd_opt(number(0, 4)? as i32, number(5, 7)?, number(8, 10)?)?;
+    date.and_hms_micro_opt(number(11, 13)?, number(14, 16)?, number(17, 19)?, number(20, 26)?)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_datetime_of_any_precision_is_read_and_a_zero_date_is_not() {
+        let read = |text: &str| parse_wall(text.as_bytes()).map(|wall| wall.to_string());
+        for text in ["2027-01-31 23:59:58", "2027-01-31 23:59:58.120", "0001-12-01 00:00:00.000001"] {
+            assert_eq!(read(text).as_deref(), Some(text));
+        }
+        assert_eq!(read("2027-01-31 23:59:58.5").as_deref(), Some("2027-01-31 23:59:58.500"));
+        assert_eq!(["0000-00-00 00:00:00", "2027-02-31 00:00:00", "soon", ""].map(read), [const { None }; 4]);
     }
 }
