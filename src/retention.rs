@@ -9,7 +9,7 @@ use std::{
 use backon::{ExponentialBuilder, Retryable};
 
 use crate::{
-    config::{Acks, Retention},
+    config::Retention,
     metrics::Metrics,
     row::{Status, Time, between},
     store::{self, Parent, Store, Walk},
@@ -57,20 +57,19 @@ pub fn overdue(store: &Store, config: &Retention) -> [Walk; 3] {
 pub async fn purge(store: &Store, config: &Retention, deleted: impl FnMut(Status, usize)) -> store::Result<Ending> {
     let batches_left = if config.max_batches == 0 { usize::MAX } else { config.max_batches };
     let mut run = Run { store, config, parents: store.parents().await?, batches_left, deleted };
-    let mut ending = run.pass().await?;
+    let (mut rows, mut receipts) = (run.pass().await?, purge_receipts(store, config, batches_left).await?);
     for _ in 1..PASSES {
-        if ending == Ending::Locked {
+        if [rows, receipts].contains(&Ending::Locked) {
             tokio::time::sleep(BETWEEN_PASSES).await;
-            ending = run.pass().await?;
+            (rows, receipts) = (run.pass().await?, purge_receipts(store, config, batches_left).await?);
         }
     }
-    let Some(acks) = &config.acks else { return Ok(ending) };
-    let receipts_ending = purge_receipts(store, config, acks, batches_left).await?;
-    Ok(if ending == Ending::Complete { receipts_ending } else { ending })
+    Ok(if rows == Ending::Complete { receipts } else { rows })
 }
 
 /// A receipt outlasts its row, which would otherwise look unconfirmed, and the time in which it could come again.
-async fn purge_receipts(store: &Store, config: &Retention, acks: &Acks, mut batches: usize) -> store::Result<Ending> {
+async fn purge_receipts(store: &Store, config: &Retention, mut batches: usize) -> store::Result<Ending> {
+    let Some(acks) = &config.acks else { return Ok(Ending::Complete) };
     let mut before = store.now() - *config.sent.max(acks.max_age);
     if let Some(oldest_left) = store.next_ids(&mut store.past_retention(Status::Sent, *config.sent), 1).await?.pop() {
         before = store.find(&oldest_left).await?.map_or(before, |row| row.created_at.min(before));

@@ -31,6 +31,5 @@ pub async fn run(config: &Config) -> anyhow::Result<()> {
     let status =
         response.with_context(|| format!("no answer from {url}; is a relay running with this http.listen?"))?.status();
     ensure!(status.is_success(), "{url} answered {status}; is another program listening there?");
-    println!("ok");
-    Ok(())
+    super::output::print("ok")
 }

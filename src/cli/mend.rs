@@ -167,8 +167,8 @@ impl Choice<'_> {
     async fn pass(&mut self, store: &Store, tally: &mut Tally, bar: &ProgressBar) -> anyhow::Result<()> {
         (tally.in_flight, tally.locked) = (0, 0);
         for batch in std::mem::take(&mut self.ids).chunks(BATCH) {
-            let mended = store.mend(self.mend, batch, self.statuses, &self.filter).await?;
-            bar.suspend(|| mended.overwritten.iter().for_each(|row| log_overwritten(row, tally.participle)));
+            let log = |rows: &[Row]| bar.suspend(|| rows.iter().for_each(|row| log_overwritten(row, tally.participle)));
+            let mended = store.mend(self.mend, batch, self.statuses, &self.filter, log).await?;
             bar.inc((batch.len() - mended.in_flight.len() - mended.locked.len()) as u64);
             tally.changed += mended.overwritten.len() as u64;
             tally.in_flight += mended.in_flight.len() as u64;

@@ -150,7 +150,7 @@ fn execute_with(config: Config, command: Configured) -> anyhow::Result<Exit> {
         }
     };
     // One thread is enough to keep a MySQL server busy, and spares each row the hand-offs between threads.
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let runtime = tokio::runtime::Builder::new_current_thread().max_io_events_per_tick(64).enable_all().build()?;
     let result = runtime.block_on(async {
         match command {
             Configured::Run => relay::run(config).await.map(|()| Exit::Done),

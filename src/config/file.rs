@@ -73,8 +73,10 @@ fn line_of(text: &str, offset: usize) -> usize {
 }
 
 fn key_on_line(text: &str, offset: usize) -> Option<&str> {
-    let key = text.lines().nth(line_of(text, offset) - 1)?.split_once('=')?.0.trim();
-    key.chars().all(|c| c.is_ascii_alphanumeric() || "_-.".contains(c)).then_some(key)
+    let (key, value) = text.lines().nth(line_of(text, offset) - 1)?.trim().split_once('=')?;
+    // A secret in base64 that lost its quotes also ends with `=`.
+    let is_assignment = key.ends_with(' ') || !value.trim_matches(['=', ',', ']', '"', '\'', ' ']).is_empty();
+    Some(key.trim()).filter(|key| is_assignment && key.chars().all(|c| c.is_ascii_alphanumeric() || "_-.".contains(c)))
 }
 
 struct Override {

@@ -60,7 +60,7 @@ impl Config {
         if let Some(retention) = &mut config.retention {
             retention.acks.clone_from(&config.acks);
         }
-        rules::check(&config).with_context(|| path.display().to_string())?;
+        rules::check(&config).with_context(|| format!("{}, with any OUTBOX_RELAY_ overrides", path.display()))?;
         Ok(config)
     }
 

@@ -12,6 +12,9 @@ use crate::{
     store::Claimed,
 };
 
+/// After each token that is accepted. A key for the wrong project may have one of its own among the recipients.
+const MISMATCHES_BELIEVED: u32 = 10;
+
 pub(super) struct Attempt {
     pub dispatcher: Arc<Dispatcher>,
     pub claimed: Claimed,
@@ -69,7 +72,7 @@ impl Attempt {
         match self.send(request, started, expiry).await {
             // Any project's key can send to a topic.
             Ok(()) if is_to_a_token => {
-                self.dispatcher.has_delivered.store(true, Relaxed);
+                self.dispatcher.mismatches_believed.store(MISMATCHES_BELIEVED, Relaxed);
                 Ok(())
             }
             // Boxed, so that every attempt does not carry this rare step's state.
@@ -99,27 +102,39 @@ impl Attempt {
             let since = self.committed_at.filter(|_| row.deliver_at.is_none()).unwrap_or_else(|| row.start());
             metrics.delivery_latency.observe(between(since, now).as_secs_f64());
         }
-        gate.record(started, &recipient, outcome.map_err(|failure| self.reconsider(failure))).await
+        match outcome {
+            // Five such rows would otherwise pause a quiet destination again and again, and never run out of retries.
+            Err(failure)
+                if failure.fault == Fault::Transient
+                    && gate.next_probe().is_none()
+                    && self.fails_while_others_pass(&failure) =>
+            {
+                Err(failure)
+            }
+            outcome => gate.record(started, &recipient, outcome.map_err(|failure| self.reconsider(failure))).await,
+        }
+    }
+
+    /// Whether the row's last try failed in the same way, and another row has been answered since.
+    fn fails_while_others_pass(&self, failure: &Failure) -> bool {
+        let (gate, row) = (&self.dispatcher.gate, &self.claimed.row);
+        row.cause() == Some(failure.cause)
+            && row.updated_at.is_some_and(|failed_at| gate.answered_within(between(failed_at, self.claimed.now())))
     }
 
     /// Moves the blame to the row where other rows' successes have cleared the destination.
     fn reconsider(&self, failure: Failure) -> Failure {
-        let (dispatcher, row) = (&self.dispatcher, &self.claimed.row);
-        // Without this, one payload that a firewall always refuses would pause the destination again and again.
-        let fails_while_others_pass = || {
-            matches!(failure.cause, Cause::Credentials | Cause::WrongUrl)
-                && row.cause() == Some(failure.cause)
-                && row
-                    .updated_at
-                    .is_some_and(|failed_at| dispatcher.gate.answered_within(between(failed_at, self.claimed.now())))
-        };
-        match failure.fault {
-            Fault::Unproven if dispatcher.has_delivered.load(Relaxed) => failure.blame(Fault::DeadToken),
+        let Dispatcher { gate, mismatches_believed, .. } = &*self.dispatcher;
+        let believe_mismatch =
+            || mismatches_believed.fetch_update(Relaxed, Relaxed, |left| left.checked_sub(1)).is_ok();
+        match (failure.fault, failure.cause) {
+            (Fault::Unproven, _) if believe_mismatch() => failure.blame(Fault::DeadToken),
             // One connection that could not be made, while others work.
-            Fault::Destination if failure.cause == Cause::Transport && dispatcher.gate.answered_within(QUIET) => {
+            (Fault::Destination, Cause::Transport) if gate.answered_within(QUIET) => failure.blame(Fault::Unproven),
+            // One payload that a firewall always refuses.
+            (Fault::Destination, Cause::Credentials | Cause::WrongUrl) if self.fails_while_others_pass(&failure) => {
                 failure.blame(Fault::Unproven)
             }
-            Fault::Destination if fails_while_others_pass() => failure.blame(Fault::Unproven),
             _ => failure,
         }
     }

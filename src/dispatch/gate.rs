@@ -60,7 +60,7 @@ struct Pause {
 /// The right to have some requests in flight. Dropping it gives that back.
 pub struct Room {
     gate: Arc<Gate>,
-    lane: Lane,
+    pub lane: Lane,
     size: usize,
     is_probe: bool,
 }

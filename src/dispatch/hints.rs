@@ -11,8 +11,8 @@ use tokio::sync::Notify;
 use crate::row::{RowId, Time};
 
 const CAPACITY: usize = 4096;
-/// An id that a claim did not find is tried again after 1, 2, 4… ms: about four seconds in all.
-const MOST_MISSES: u32 = 12;
+/// An id that a claim did not find is tried again at once, and then after 1, 2, 4… ms: about four seconds in all.
+const MOST_MISSES: u32 = 13;
 
 #[derive(Debug, Clone)]
 pub struct Hint {
@@ -66,6 +66,10 @@ impl Hints {
         excess == 0
     }
 
+    pub fn is_crowded(&self) -> bool {
+        self.state.lock().ready.len() > CAPACITY / 2
+    }
+
     /// Tries these again later. Returns false if some were given up.
     #[must_use]
     pub fn missed(&self, hints: impl IntoIterator<Item = Hint>) -> bool {
@@ -76,7 +80,7 @@ impl Hints {
                 continue;
             }
             state.serial += 1;
-            let key = (now + Duration::from_millis(1 << hint.misses), state.serial);
+            let key = (now + Duration::from_millis((1 << hint.misses) / 2), state.serial);
             state.missed.insert(key, Hint { misses: hint.misses + 1, ..hint });
             self.added.notify_one();
         }

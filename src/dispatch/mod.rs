@@ -13,10 +13,14 @@ mod settler;
 
 use std::{
     collections::{HashMap, HashSet},
-    sync::{Arc, atomic::AtomicBool},
+    sync::{
+        Arc,
+        atomic::{AtomicBool, AtomicU32, Ordering::Relaxed},
+    },
     time::{Duration, Instant},
 };
 
+use futures_util::FutureExt;
 use parking_lot::Mutex;
 use tokio::sync::mpsc;
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
@@ -34,12 +38,14 @@ use crate::{
     destination::{Destination, Routing},
     message::Composer,
     metrics::{DestinationMetrics, Metrics},
-    row::{Newness, OrderingKey, RowId, Time, between},
-    store::{self, ClaimOutcome, Cursor, Route, Selection, Store},
+    row::{Failure, Newness, OrderingKey, RowId, Source, Time, between},
+    store::{self, ClaimOutcome, Claimed, Cursor, Route, Selection, Store},
 };
 
 /// Rows that a poll looks at in a pause, for one to probe with and for those that have expired.
 const PAUSED_PAGE: usize = 500;
+/// So many sends reach the wire before the next are rendered, while they are in the CPU's cache.
+const STARTED_TOGETHER: usize = 16;
 
 /// What all destinations' dispatchers share.
 pub struct Context {
@@ -53,12 +59,28 @@ pub struct Context {
     pub results: mpsc::Sender<Finished>,
     /// Ordering keys whose next row may be free to go.
     pub freed_keys: mpsc::Sender<OrderingKey>,
+    /// A key's next row may have been missed, so every key needs a look.
+    pub keys_lost: AtomicBool,
     /// When the open binlog stream began.
     pub binlog_since: Mutex<Option<Time>>,
     pub broken: Arc<Broken>,
     /// Once cancelled, nothing more is claimed and no send starts.
     pub stopping: CancellationToken,
     pub attempts: TaskTracker,
+}
+
+impl Context {
+    async fn start(self: Arc<Self>, attempts: Vec<(Attempt, Result<Source, Failure>)>) {
+        for (count, (attempt, source)) in (1..).zip(attempts) {
+            if source.is_ok() {
+                self.stopping.run_until_cancelled(self.rate.turn()).await;
+            }
+            self.attempts.spawn(attempt.run(source));
+            if count % STARTED_TOGETHER == 0 {
+                tokio::task::yield_now().await;
+            }
+        }
+    }
 }
 
 /// Statements that ran at the start, and that MySQL now refuses.
@@ -79,8 +101,10 @@ pub struct Dispatcher {
     pub hints: Hints,
     destination: Arc<dyn Destination>,
     metrics: Arc<DestinationMetrics>,
-    /// Whether these credentials have had a token accepted.
-    has_delivered: AtomicBool,
+    /// How many more tokens may be taken for dead because FCM says that they are another project's.
+    mismatches_believed: AtomicU32,
+    /// For each lane, held while a batch's sends are being started.
+    starting: [Arc<tokio::sync::Mutex<()>>; 2],
 }
 
 /// What a claim along the due index found.
@@ -99,8 +123,8 @@ impl Dispatcher {
     ) -> Arc<Self> {
         let (alarm, metrics) = (Arc::<Alarm>::default(), context.metrics.destination(&name));
         let gate = Gate::new(&name, max_in_flight, alarm.clone(), metrics.clone());
-        let (hints, has_delivered) = Default::default();
-        Arc::new(Self { context, name, index, gate, alarm, hints, destination, metrics, has_delivered })
+        let (hints, mismatches_believed, starting) = Default::default();
+        Arc::new(Self { context, name, index, gate, alarm, hints, destination, metrics, mismatches_believed, starting })
     }
 
     /// Waits for room for up to `wanted` rows. `None` once the relay is stopping.
@@ -110,8 +134,14 @@ impl Dispatcher {
 
     pub fn hint(&self, hints: impl IntoIterator<Item = Hint>) {
         if !self.hints.push(hints) {
-            self.alarm.sweep();
+            self.sweep();
         }
+    }
+
+    /// Makes up for hints that were lost.
+    pub fn sweep(&self) {
+        self.alarm.sweep();
+        self.context.keys_lost.store(true, Relaxed);
     }
 
     /// Claims hinted rows until the relay stops. A batch is whatever came in during the last claim.
@@ -128,7 +158,7 @@ impl Dispatcher {
                     }
                 }
                 // The poller reports the error, and sweeps until it succeeds.
-                Err(_) => self.alarm.sweep(),
+                Err(_) => self.sweep(),
             }
         }
     }
@@ -161,7 +191,6 @@ impl Dispatcher {
         Ok(Polled { cursor: outcome.cursor, expired_any: !outcome.settled.is_empty() })
     }
 
-    /// Returns once every claimed row's send has started.
     async fn dispatch(
         self: &Arc<Self>,
         selection: Selection<'_>,
@@ -169,29 +198,26 @@ impl Dispatcher {
         newness: Newness,
         commits: &HashMap<&RowId, Time>,
     ) -> store::Result<ClaimOutcome> {
-        let newness = |id: &RowId| commits.get(id).copied().map_or(newness, Newness::CommittedSince);
+        let newness = |id: &RowId| commits.get(id).copied().map_or(newness, Newness::CommittedAt);
         let claim = self.context.store.claim(selection, room.size(), newness).await?;
         // The load runs while the commit waits for the disk.
         let ids = claim.ids();
         let (outcome, mut loaded) = tokio::join!(claim.commit(), self.load(&ids));
         let mut outcome = outcome?;
 
-        let rooms: Vec<_> = outcome.claimed.iter().map(|_| room.take_one()).collect();
+        let attempt = |claimed: Claimed| {
+            let (source, committed_at) = (loaded.take(&claimed.row.id), commits.get(&claimed.row.id).copied());
+            (
+                Attempt { dispatcher: self.clone(), claimed, committed_at, room: room.take_one(), answered_at: None },
+                source,
+            )
+        };
+        let attempts = outcome.claimed.drain(..).map(attempt).collect();
+        let starting = self.starting[room.lane as usize].clone();
         drop(room);
-        for (claimed, room) in outcome.claimed.drain(..).zip(rooms) {
-            let source = loaded.take(&claimed.row.id);
-            if source.is_ok() {
-                self.context.stopping.run_until_cancelled(self.context.rate.turn()).await;
-            }
-            let attempt = Attempt {
-                answered_at: None,
-                dispatcher: self.clone(),
-                committed_at: commits.get(&claimed.row.id).copied(),
-                claimed,
-                room,
-            };
-            self.context.attempts.spawn(attempt.run(source));
-        }
+        // The next claim runs while these start, but no later one.
+        let starting = starting.lock_owned().await;
+        self.context.attempts.spawn(self.context.clone().start(attempts).map(|()| drop(starting)));
 
         for (row, settlement) in &outcome.settled {
             self.report(row, settlement, commits.get(&row.id).copied());

@@ -1,5 +1,7 @@
 //! Makes a row's new state known: to the log, the metrics, the poller and the row's ordering key.
 
+use std::sync::atomic::Ordering::Relaxed;
+
 use super::{Dispatcher, Finished};
 use crate::row::{Cause, Disposition, Row, Settlement, Status, Time, Trigger};
 
@@ -33,9 +35,12 @@ impl Dispatcher {
         if let Some(due) = change.next_retry_at {
             self.wake_poller_at(due);
         }
-        if let Some(key) = &row.ordering_key {
-            // If the queue is full, the sweep over the keys finds this one.
-            let _ = self.context.freed_keys.try_send(key.clone());
+        self.free_key(row);
+    }
+
+    fn free_key(&self, row: &Row) {
+        if row.ordering_key.as_ref().is_some_and(|key| self.context.freed_keys.try_send(key.clone()).is_err()) {
+            self.context.keys_lost.store(true, Relaxed);
         }
     }
 
@@ -64,8 +69,6 @@ impl Finished {
             outcome = %self.settlement.disposition.label(),
             "result dropped: the row was claimed again, changed or deleted"
         );
-        if let Some(key) = &self.claimed.row.ordering_key {
-            let _ = self.dispatcher.context.freed_keys.try_send(key.clone());
-        }
+        self.dispatcher.free_key(&self.claimed.row);
     }
 }

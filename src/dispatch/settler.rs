@@ -16,6 +16,7 @@ use crate::{
 };
 
 const BATCH: usize = 1000;
+const GATHER: Duration = Duration::from_millis(50);
 const SHORTEST_WAIT: Duration = Duration::from_millis(2);
 const LONGEST_WAIT: Duration = Duration::from_millis(500);
 
@@ -35,12 +36,28 @@ pub async fn settle_results(store: Arc<Store>, mut results: mpsc::Receiver<Finis
         tokio::select! {
             biased;
             () = tokio::time::sleep_until(postponed.retry_at.into()), if !postponed.results.is_empty() => batch = postponed.take(),
-            1.. = results.recv_many(&mut batch, BATCH) => {}
+            1.. = results.recv_many(&mut batch, BATCH) => gather(&mut results, &mut batch).await,
             () = no_more.cancelled(), if !results.is_closed() => results.close(),
             else => {}
         }
         postponed.add(settle(&store, batch).await);
     }
+}
+
+/// Each commit costs MySQL as much as dozens of rows, and delays the commits of the application and the claims.
+async fn gather(results: &mut mpsc::Receiver<Finished>, batch: &mut Vec<Finished>) {
+    // The next row of an ordering key waits for this write.
+    let is_awaited = |finished: &Finished| finished.claimed.row.ordering_key.is_some();
+    let fill = async {
+        let mut checked = 0;
+        while batch.len() < BATCH && !batch[checked..].iter().any(is_awaited) {
+            checked = batch.len();
+            if results.recv_many(batch, BATCH - checked).await == 0 {
+                break;
+            }
+        }
+    };
+    let _ = tokio::time::timeout(GATHER, fill).await;
 }
 
 /// Results whose rows were locked.

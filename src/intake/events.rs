@@ -24,20 +24,19 @@ use crate::{
 const MARIADB_GTID: u8 = 162;
 /// The compressed forms of a query and of the two kinds of insert.
 const MARIADB_COMPRESSED: [u8; 3] = [165, 166, 169];
-/// The rest of a larger transaction is left to a sweep, so that it does not push other rows' ids out of the queue.
-const MOST_IDS_OF_A_TRANSACTION: usize = 2000;
 
 pub struct Reader<'a> {
     router: &'a Router,
     /// The outbox's number in the stream. An ALTER or a swap gives it a new one.
     table_id: Option<u64>,
     committed_at: Time,
-    ids_in_transaction: usize,
+    /// Of the transaction under way.
+    has_read_ids: bool,
 }
 
 impl<'a> Reader<'a> {
     pub fn new(router: &'a Router) -> Self {
-        Self { router, table_id: None, committed_at: router.context.store.now(), ids_in_transaction: 0 }
+        Self { router, table_id: None, committed_at: router.context.store.now(), has_read_ids: false }
     }
 
     /// Returns whether the event came from the log itself, as a heartbeat does not.
@@ -72,7 +71,7 @@ impl<'a> Reader<'a> {
         let micros = if micros == 0 { (u64::from(event.header().timestamp()) + 1) * 1_000_000 } else { micros };
         let now = self.router.context.store.now();
         self.committed_at = Time::from_timestamp_micros(micros as i64).map_or(now, |time| time.min(now));
-        self.ids_in_transaction = 0;
+        self.has_read_ids = false;
         self.note_lag();
     }
 
@@ -103,13 +102,14 @@ impl<'a> Reader<'a> {
             }
             self.table_id = Some(rows.table_id());
         }
-        if self.ids_in_transaction >= MOST_IDS_OF_A_TRANSACTION {
+        // The rest of a large transaction is left to a sweep, so that it pushes no other row's id out of the queue.
+        if self.has_read_ids && self.router.is_crowded() {
             return self.router.sweep();
         }
         // The decoder can panic on a column type that it does not know.
         match catch_unwind(AssertUnwindSafe(|| ids(&rows, table, store.id_layout()))) {
             Ok(Some(ids)) => {
-                self.ids_in_transaction += ids.len();
+                self.has_read_ids = true;
                 self.router.hint(ids.into_iter().map(|id| Hint::committed(id, self.committed_at)).collect());
             }
             _ => self.router.ring(),

@@ -28,12 +28,16 @@ impl Router {
         }
     }
 
+    pub fn is_crowded(&self) -> bool {
+        self.unrouted.is_crowded() || self.dispatchers.iter().all(|dispatcher| dispatcher.hints.is_crowded())
+    }
+
     pub fn ring(&self) {
         self.dispatchers.iter().for_each(|dispatcher| dispatcher.alarm.ring());
     }
 
     pub fn sweep(&self) {
-        self.dispatchers.iter().for_each(|dispatcher| dispatcher.alarm.sweep());
+        self.dispatchers.iter().for_each(|dispatcher| dispatcher.sweep());
     }
 
     /// Runs until it is dropped.

@@ -237,7 +237,13 @@ fn from_json(json: serde_json::Value) -> Value {
         serde_json::Value::Object(members) => {
             Value::from_pairs(members.into_iter().map(|(name, value)| (name, from_json(value))))
         }
-        scalar => minijinja::value::Serde(scalar).into(),
+        serde_json::Value::String(text) => text.into(),
+        serde_json::Value::Bool(flag) => flag.into(),
+        // A number that would print otherwise than it was written, such as 15.50, stays text.
+        serde_json::Value::Number(number) => {
+            let value = number.as_i64().map(Value::from).or_else(|| number.as_f64().map(Value::from));
+            value.filter(|value| value.to_string() == number.as_str()).unwrap_or_else(|| number.as_str().into())
+        }
     }
 }
 

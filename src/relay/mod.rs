@@ -38,7 +38,15 @@ pub struct Parts {
 
 impl Parts {
     pub fn new(config: &Config) -> anyhow::Result<Self> {
-        let (composer, destinations) = (Composer::new(config)?, destination::from_config(config)?);
+        Self::join(config, Composer::new(config)?, destination::from_config(config)?)
+    }
+
+    /// Checks that the templates suit the destinations.
+    pub fn join(
+        config: &Config,
+        composer: Composer,
+        destinations: Vec<(String, Arc<dyn Destination>)>,
+    ) -> anyhow::Result<Self> {
         for (name, destination) in &destinations {
             composer.check_fields(name, |field| destination.refuses_field(field, config.acks.is_some()))?;
         }
@@ -148,6 +156,7 @@ async fn start(
         timeout: *config.dispatch.timeout,
         results,
         freed_keys,
+        keys_lost: true.into(),
         binlog_since: None.into(),
         broken: health.broken.clone(),
         stopping: stopping.clone(),

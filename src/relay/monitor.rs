@@ -10,7 +10,7 @@ use crate::{http::Health, metrics::Metrics, store::Store};
 const PING_INTERVAL: Duration = Duration::from_secs(1);
 const BACKLOG_INTERVAL: Duration = Duration::from_secs(2);
 /// A large backlog is counted less often, so that counting takes a small share of the server's time.
-const BACKLOG_INTERVAL_PER_ROW: Duration = Duration::from_micros(50);
+const BACKLOG_INTERVAL_PER_ROW: Duration = Duration::from_micros(200);
 const LONGEST_BACKLOG_INTERVAL: Duration = Duration::from_secs(60);
 
 /// Also keeps the relay's copy of the database's clock right, and notices a primary that turned read-only.
@@ -41,7 +41,7 @@ pub async fn watch_backlog(store: Arc<Store>, metrics: Arc<Metrics>) {
     loop {
         let mut interval = BACKLOG_INTERVAL;
         // On an error the gauges keep their values, and `database_up` or the poller tells why.
-        if let Ok(backlog) = store.backlog().await {
+        if let Ok(Ok(backlog)) = tokio::time::timeout(LONGEST_BACKLOG_INTERVAL, store.backlog()).await {
             metrics.pending_rows.set(backlog.pending as i64);
             metrics.oldest_pending_age.set(backlog.oldest_age.as_secs_f64());
             metrics.scheduled_rows.set(backlog.scheduled as i64);

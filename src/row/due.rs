@@ -13,6 +13,8 @@ const HEAD_START_SLACK: Duration = Duration::from_secs(1);
 #[derive(Debug, Clone)]
 pub struct Rules {
     pub zone: Tz,
+    /// Whether `created_at` is read in `zone`. If not, no setting could mend a row that seems to be from another.
+    pub guards_zone: bool,
     pub head_start: Duration,
     pub lease: Duration,
     pub policies: Policies,
@@ -36,7 +38,7 @@ impl Rules {
         }
         let due_at = row.next_retry_at.unwrap_or(now);
         if row.is_untouched() {
-            if let Some(offset) = newness.zone_offset(row, now) {
+            if let Some(offset) = newness.zone_offset(row, now).filter(|_| self.guards_zone) {
                 return Verdict::Settle(self.hold(row, offset));
             }
             if let Some(deliver_at) = row.deliver_at.filter(|deliver_at| *deliver_at > now) {
@@ -45,7 +47,8 @@ impl Rules {
         }
         let early = row.is_untouched() && self.is_head_start(due_at - row.created_at);
         // A blocked row's turn comes when its key is free, which the claim looks up.
-        if due_at > now && !early && row.cause() != Some(Cause::Blocked) {
+        let due_at = if row.cause() == Some(Cause::Blocked) { row.deliver_at.unwrap_or(now) } else { due_at };
+        if due_at > now && !early {
             Verdict::Leave(Some(due_at))
         } else if now >= row.expiry(self.policies.unloaded.ttl) {
             Verdict::Settle(Settlement::expired(row))

@@ -35,6 +35,7 @@ fn rental_policy() -> Policy {
 
 fn rules(policy: Policy) -> Rules {
     Rules {
+        guards_zone: true,
         zone: chrono_tz::Asia::Seoul,
         head_start: Duration::from_secs(60),
         lease: Duration::from_secs(45),
@@ -82,13 +83,29 @@ fn only_an_untouched_row_within_the_head_start_goes_early() {
 fn a_held_row_stays_until_the_zone_changes() {
     let wrong = rules(rental_policy());
     let row = written_at(-9 * 3600);
-    let Verdict::Settle(hold) = wrong.judge(&row, at(1), Newness::CommittedSince(at(0))) else { panic!("not held") };
+    let Verdict::Settle(hold) = wrong.judge(&row, at(1), Newness::CommittedAt(at(0))) else { panic!("not held") };
     let held = apply(&row, hold.change);
     assert!(held.last_error.as_ref().unwrap().contains("-09:00"));
     assert_eq!(wrong.judge(&held, at(5000), Newness::Unknown), Verdict::Leave(None));
 
     let mended = Rules { zone: chrono_tz::UTC, ..wrong };
     assert_eq!(mended.judge(&Row { last_error: held.last_error, ..new_row() }, at(5), Newness::Unknown), Verdict::Send);
+}
+
+#[test]
+fn a_row_is_not_held_for_a_hint_that_waited_or_where_no_zone_is_read() {
+    let rules = rules(Policy { ttl: Duration::from_secs(86_400), ..rental_policy() });
+    assert_eq!(rules.judge(&written_at(-90), at(900), Newness::CommittedAt(at(0))), Verdict::Send);
+    let on_timestamps = Rules { guards_zone: false, ..rules };
+    assert_eq!(on_timestamps.judge(&written_at(-3600), at(0), Newness::CommittedAt(at(0))), Verdict::Send);
+}
+
+#[test]
+fn a_blocked_row_that_was_moved_waits_for_its_new_time() {
+    let rules = rules(rental_policy());
+    let moved = Row { deliver_at: Some(at(3600)), ..apply(&new_row(), rules.block(&new_row())) };
+    assert_eq!(rules.judge(&moved, at(5), Newness::Unknown), Verdict::Leave(Some(at(3600))));
+    assert_eq!(rules.judge(&moved, at(3600), Newness::Unknown), Verdict::Send);
 }
 
 #[test]
@@ -203,14 +220,14 @@ proptest! {
     #[test]
     fn an_ended_row_is_never_claimed(status in prop::sample::select(Status::ENDED.to_vec()), now in -9000..9000_i64) {
         let row = Row { status: Some(status), ..new_row() };
-        prop_assert_eq!(rules(rental_policy()).judge(&row, at(now), Newness::CommittedSince(at(now))), Verdict::Leave(None));
+        prop_assert_eq!(rules(rental_policy()).judge(&row, at(now), Newness::CommittedAt(at(now))), Verdict::Leave(None));
     }
 
     #[test]
     fn a_new_row_is_held_exactly_when_it_is_off_by_a_zone_offset(quarters in -104..=104_i64, skew in -440..440_i64) {
         let row = written_at(quarters * 900 + skew);
         let expected = (quarters != 0 && skew.abs() <= 60).then(|| TimeDelta::minutes(quarters * 15));
-        prop_assert_eq!(Newness::CommittedSince(at(0)).zone_offset(&row, at(0)), expected);
+        prop_assert_eq!(Newness::CommittedAt(at(0)).zone_offset(&row, at(0)), expected);
         let polled = Newness::Unknown.after_poll(at(0), None).after_poll(at(0), row.next_retry_at.filter(|due| *due <= at(0)).map(|due| (due, due)));
         prop_assert_eq!(polled.zone_offset(&row, at(0)), expected);
     }

@@ -15,8 +15,8 @@ const WIDEST_OFFSET: TimeDelta = TimeDelta::hours(26);
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum Newness {
     Unknown,
-    /// The binlog showed them being committed, at this time or later.
-    CommittedSince(Time),
+    /// The binlog showed them being committed at this time.
+    CommittedAt(Time),
     /// At `polled_at` the due rows lay between these two times. A row that was due then, but outside them, came later.
     Polled {
         polled_at: Time,
@@ -37,7 +37,7 @@ impl Newness {
     pub(super) fn zone_offset(self, row: &Row, now: Time) -> Option<TimeDelta> {
         let due_at = row.next_retry_at.unwrap_or(row.created_at);
         let since = match self {
-            Self::CommittedSince(since) => since,
+            Self::CommittedAt(time) => return zone_offset(row.created_at, time..=time),
             Self::Polled { polled_at, earliest_due, latest_due }
                 if due_at <= polled_at && !(earliest_due..=latest_due).contains(&due_at) =>
             {

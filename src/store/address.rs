@@ -98,11 +98,11 @@ fn tls(url: &Url, host: &str) -> anyhow::Result<(Option<SslOpts>, bool)> {
         }
     }
     ensure!(certificate.is_some() == key.is_some(), "ssl-cert and ssl-key go together; give both");
-    let loopback = host == "localhost" || host.parse::<IpAddr>().is_ok_and(|address| address.is_loopback());
+
     let mode = mode.as_deref().unwrap_or(match (&ca, &certificate) {
         (Some(_), _) => "VERIFY_IDENTITY",
         (None, Some(_)) => "REQUIRED",
-        (None, None) if loopback => "DISABLED",
+        (None, None) if is_loopback(host) => "DISABLED",
         (None, None) => "PREFERRED",
     });
 
@@ -125,4 +125,8 @@ fn tls(url: &Url, host: &str) -> anyhow::Result<(Option<SslOpts>, bool)> {
         _ => bail!("unknown ssl-mode {mode:?}; use DISABLED, PREFERRED, REQUIRED or VERIFY_IDENTITY"),
     };
     Ok((options, mode == "PREFERRED"))
+}
+
+pub(super) fn is_loopback(host: &str) -> bool {
+    host == "localhost" || host.parse::<IpAddr>().is_ok_and(|address| address.is_loopback())
 }

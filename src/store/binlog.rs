@@ -23,13 +23,21 @@ pub struct IdLayout {
 }
 
 impl Session {
-    pub(super) async fn log_end(&mut self) -> Result<LogEnd> {
-        // The statement was renamed in MySQL 8.2, and the old name removed in 8.4.
-        let statement = if self.is_mysql_since((8, 2, 0)) { "SHOW BINARY LOG STATUS" } else { "SHOW MASTER STATUS" };
-        let end = self.rows(statement).await.map_err(no_grant)?.pop();
+    /// The statement was renamed in MySQL 8.2, and the old name removed in 8.4.
+    pub(super) fn show_log_status(&self) -> &'static str {
+        if self.is_mysql_since((8, 2, 0)) { "SHOW BINARY LOG STATUS" } else { "SHOW MASTER STATUS" }
+    }
+
+    async fn log_end(&mut self) -> Result<LogEnd> {
+        let end = self.rows(self.show_log_status()).await.map_err(no_grant)?.pop();
         let end = end.and_then(|mut cells| Some(LogEnd { file: cells.bytes()?, position: cells.number()? }));
         end.ok_or_else(|| Error::Unfit("the server's binlog is off; start it with --log-bin".into()))
     }
+}
+
+pub(super) fn stream_request(file: &[u8], position: u64) -> BinlogStreamRequest<'_> {
+    // Two clients with one id evict each other. Real replicas have low ones.
+    BinlogStreamRequest::new(fastrand::u32(1 << 30..)).with_filename(file).with_pos(position)
 }
 
 fn no_grant(error: Error) -> Error {
@@ -50,10 +58,7 @@ impl Store {
         );
         session.execute(&setup).await?;
         let end = session.log_end().await?;
-        // Two clients with one id evict each other. Real replicas have low ones.
-        let request =
-            BinlogStreamRequest::new(fastrand::u32(1 << 30..)).with_filename(&end.file).with_pos(end.position);
-        let stream = session.into_binlog(request).await.map_err(no_grant)?;
+        let stream = session.into_binlog(stream_request(&end.file, end.position)).await.map_err(no_grant)?;
         Ok((stream, end))
     }
 

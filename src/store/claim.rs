@@ -7,7 +7,7 @@ use super::{
     ordering::{RELEASE_KEYS, Turn},
     pool::Session,
     rows::RowWrite,
-    sql::{id_list, time_literal},
+    sql::time_literal,
 };
 use crate::row::{Cause, Change, Newness, Row, RowId, Settlement, Time, Verdict, between};
 
@@ -131,7 +131,7 @@ impl Store {
             match turn {
                 Turn::Go => sendable.push(row),
                 Turn::Contended => outcome.contended.push(row.id),
-                Turn::Wait if row.cause() == Some(Cause::Blocked) => {}
+                Turn::Wait if row.cause() == Some(Cause::Blocked) && row.next_retry_at > Some(now) => {}
                 Turn::Wait => waiting.push((rules.block(&row), row)),
             }
         }
@@ -169,7 +169,7 @@ impl Store {
     ) -> Result<(Vec<Row>, Moment)> {
         let table = self.table();
         let (rows_wanted, limit) = match selection {
-            Selection::Ids(ids) => (format!("{} WHERE {} IN ({})", table.by_id(), table.id, id_list(ids)), None),
+            Selection::Ids(ids) => (format!("{} WHERE {}", table.by_id(), table.has_id(ids)), None),
             Selection::Due { route, after, limit } => {
                 let due =
                     format!("{} <= {}", table.next_retry_at, time_literal(table.next_retry_at.latest_wall(self.now())));

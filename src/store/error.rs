@@ -52,6 +52,10 @@ impl From<mysql_async::Error> for Error {
                 1040 | 1053 | 1152 | 1156..=1161 | 1203 | 1205 | 1213 | 1226 | 1317 | 1927 | 3169 | 4031 => {
                     Self::Unavailable(error.message)
                 }
+                // Out of threads, offline, a cluster's node that is not ready or rolls back, a proxy with no server.
+                1047 | 1135 | 1180 | 2002 | 2003 | 2013 | 3032 | 3100 | 3101 | 9001 | 9002 => {
+                    Self::Unavailable(error.message)
+                }
                 code => Self::Refused { code, message: error.message },
             },
             Driver(DriverError::NoClientSslFlagFromServer) => Self::Unfit(

@@ -131,7 +131,7 @@ impl Store {
             };
             loaded.insert(id, entry);
         };
-        self.pool.session().await?.each_row(&self.statements.load.replace(IDS, &id_list(ids)), add).await?;
+        self.pool.session().await?.reading().each_row(&self.statements.load.replace(IDS, &id_list(ids)), add).await?;
         Ok(loaded)
     }
 

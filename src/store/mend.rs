@@ -5,9 +5,6 @@ use std::collections::{HashMap, HashSet};
 use super::{Filter, Result, Store, rows::RowWrite, sql::id_list, table::Table, time_column::TimeColumn};
 use crate::row::{Cause, Change, Row, RowId, Status, Time};
 
-/// With a `last_error` the row does not count as new, so it is taken neither for one from a wrong zone nor for one
-/// that the binlog missed.
-
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Mend {
     Replay,
@@ -36,7 +33,15 @@ pub struct Mended {
 
 impl Store {
     /// Mends, in one transaction, those of the rows that still have one of `statuses` and pass `filter`.
-    pub async fn mend(&self, mend: Mend, ids: &[RowId], statuses: &[Status], filter: &Filter) -> Result<Mended> {
+    /// `record` gets them before the commit, so that no interruption leaves a change unrecorded.
+    pub async fn mend(
+        &self,
+        mend: Mend,
+        ids: &[RowId],
+        statuses: &[Status],
+        filter: &Filter,
+        record: impl FnOnce(&[Row]),
+    ) -> Result<Mended> {
         let table = self.table();
         let allowed = mend.statuses().iter().filter(|status| statuses.contains(status));
         let matches =
@@ -79,6 +84,7 @@ impl Store {
         });
         // Last, so that an ON UPDATE clause does not replace the stamp.
         statements += &table.updates(&writes.collect::<Vec<_>>());
+        record(rows);
         session.commit(&statements).await.map_err(|error| table.needs_update(error))?;
         Ok(mended)
     }
@@ -122,6 +128,8 @@ fn still_scheduled(row: &Row, now: Time) -> Option<Time> {
     row.deliver_at.filter(|deliver_at| *deliver_at > now)
 }
 
+/// With a `last_error` the row does not count as new, so it is taken neither for one from a wrong zone nor for one
+/// that the binlog missed.
 fn replayed(row: &Row, now: Time) -> Change {
     let due_at = still_scheduled(row, now).unwrap_or(now);
     Change {

@@ -26,6 +26,7 @@ mod time_column;
 
 use std::sync::Arc;
 
+use chrono_tz::Tz;
 use parking_lot::RwLock;
 
 pub use self::{
@@ -71,13 +72,16 @@ impl Store {
         let session = pool.session().await;
         let mut session =
             session.map_err(|error| error.explain(|error| format!("cannot log in: {error}; check database.url")))?;
+        let zone = config.database.time_zone;
+        let table = inspect(&mut session, &config.outbox, zone).await?;
         let rules = Rules {
-            zone: config.database.time_zone,
+            zone,
+            guards_zone: table.created_at.is_datetime,
             head_start: config.head_start(),
             lease: *config.dispatch.lease,
             policies: config.retry.policies(),
         };
-        let table = inspect(&mut session, &config.outbox, &rules).await?;
+
         let statements = Statements::prepare(&mut session, &table, config).await?;
         Ok(Self { pool, rules, outbox: config.outbox.clone(), table: RwLock::new(Arc::new(table)), statements })
     }
@@ -113,7 +117,7 @@ impl Store {
 
     /// Reads the table's definition again, after it may have been altered or swapped.
     pub async fn reinspect(&self) -> Result<()> {
-        let table = inspect(&mut self.pool.session().await?, &self.outbox, &self.rules).await?;
+        let table = inspect(&mut self.pool.session().await?, &self.outbox, self.rules.zone).await?;
         *self.table.write() = Arc::new(table);
         Ok(())
     }
@@ -127,12 +131,12 @@ impl Store {
     }
 }
 
-async fn inspect(session: &mut Session, outbox: &Outbox, rules: &Rules) -> Result<Table> {
+async fn inspect(session: &mut Session, outbox: &Outbox, zone: Tz) -> Result<Table> {
     let schema = Schema::read(session, &outbox.table).await.map_err(|error| {
         let create = if outbox.is_own_table() { "create it with `outbox-relay migrate`, " } else { "" };
         error.explain(|error| {
             format!("cannot read table `{}`: {error}; {create}check outbox.table, and grant SELECT on it", outbox.table)
         })
     })?;
-    Table::fit(&schema, outbox, rules.zone)
+    Table::fit(&schema, outbox, zone)
 }

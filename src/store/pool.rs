@@ -109,6 +109,7 @@ impl Pool {
             timeout: self.timeout,
             failovers: self.failovers(),
             in_transaction: false,
+            reads_only: false,
             last_used: Instant::now(),
         }
     }
@@ -141,6 +142,7 @@ pub(super) struct Session {
     timeout: Duration,
     failovers: u64,
     in_transaction: bool,
+    reads_only: bool,
     /// When the last statement began. The server has been counting towards its `wait_timeout` for no longer.
     last_used: Instant,
 }
@@ -149,6 +151,12 @@ impl Session {
     /// For a statement whose time grows with the table.
     pub fn patient(mut self) -> Self {
         self.timeout = self.timeout.max(Duration::from_secs(600));
+        self
+    }
+
+    /// For a plain SELECT, whose refusal leaves nothing behind on the connection.
+    pub fn reading(mut self) -> Self {
+        self.reads_only = true;
         self
     }
 
@@ -162,9 +170,11 @@ impl Session {
             }
             result.drop_result().await
         };
-        self.pool.within(self.timeout, work).await?;
-        self.conn = Some(conn);
-        Ok(())
+        let result = self.pool.within(self.timeout, work).await;
+        if result.is_ok() || (self.reads_only && matches!(result, Err(Error::Refused { .. }))) {
+            self.conn = Some(conn);
+        }
+        result
     }
 
     pub async fn rows(&mut self, sql: &str) -> Result<Vec<Cells>> {

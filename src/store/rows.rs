@@ -11,6 +11,8 @@ use super::{
 };
 use crate::row::{Change, OrderingKey, Row, RowId, Status, Time};
 
+const SHORTEST_RANGE: usize = 8;
+
 /// A change to a locked row, and the `updated_at` to write with it.
 pub(super) struct RowWrite<'a> {
     pub id: &'a RowId,
@@ -89,6 +91,25 @@ impl Table {
         if self.created_at.zone == self.next_retry_at.zone && short.contains(&on_the_wall) { on_the_wall } else { real }
     }
 
+    /// The condition that a row has one of these ids. A run of integers costs the server less as a range.
+    pub fn has_id<'a>(&self, ids: impl IntoIterator<Item = &'a RowId>) -> String {
+        let mut ids: Vec<_> = ids.into_iter().collect();
+        ids.sort_unstable();
+        let follows = |a: &&RowId, b: &&RowId| matches!((a, b), (RowId::Integer(a), RowId::Integer(b)) if a + 1 == *b);
+        let (mut singles, mut ranges) = (Vec::new(), String::new());
+        for run in ids.chunk_by(follows) {
+            match run {
+                // A scan locks the row after its range too, so that one is the run's own last.
+                [first, .., before_last, last] if run.len() >= SHORTEST_RANGE => {
+                    let _ = write!(ranges, " OR {} BETWEEN {first} AND {before_last}", self.id);
+                    singles.push(*last);
+                }
+                _ => singles.extend(run),
+            }
+        }
+        format!("({} IN ({}){ranges})", self.id, id_list(singles))
+    }
+
     /// UPDATE statements, each ended by a semicolon, for rows that the transaction has locked.
     pub fn updates(&self, writes: &[RowWrite<'_>]) -> String {
         let mut sql = String::new();
@@ -120,8 +141,8 @@ impl Table {
                 let due = |write: &RowWrite<'_>| next.ceiling(write.change.next_retry_at.unwrap_or(write.stamp));
                 assignments.push(self.assign(&next.name, &group, due, |due| next.literal(due)));
             }
-            let ids = id_list(group.iter().map(|write| write.id));
-            let _ = write!(sql, "UPDATE {} SET {} WHERE {} IN ({ids});", self.by_id(), assignments.join(", "), self.id);
+            let rows = self.has_id(group.iter().map(|write| write.id));
+            let _ = write!(sql, "UPDATE {} SET {} WHERE {rows};", self.by_id(), assignments.join(", "));
         }
         sql
     }

@@ -2,7 +2,7 @@
 
 use std::collections::{HashMap, HashSet};
 
-use super::{Claimed, Result, Store, rows::RowWrite, sql::id_list};
+use super::{Claimed, Error, Result, Store, rows::RowWrite, sql::id_list};
 use crate::row::{Change, Status};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -19,10 +19,11 @@ impl Store {
     pub async fn settle(&self, results: &[(&Claimed, &Change)]) -> Result<Vec<Settled>> {
         let table = self.table();
         let (id, by_id) = (&table.id, table.by_id());
-        let ids = id_list(results.iter().map(|(claimed, _)| &claimed.row.id));
-        let mut session = self.pool.session().await?;
+        let wanted = table.has_id(results.iter().map(|(claimed, _)| &claimed.row.id));
+        // A refused login is no fault of these results, so they are kept.
+        let mut session = self.pool.session().await.map_err(|error| Error::Unavailable(error.to_string()))?;
         let sql = format!(
-            "SELECT {id}, {}, {}, {} FROM {by_id} WHERE {id} IN ({ids}) FOR UPDATE SKIP LOCKED",
+            "SELECT {id}, {}, {}, {} FROM {by_id} WHERE {wanted} FOR UPDATE SKIP LOCKED",
             table.status, table.retry_count, table.updated_at
         );
         let mut locked = HashMap::with_capacity(results.len());

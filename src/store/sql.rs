@@ -91,7 +91,9 @@ impl Cells {
 /// Reads `2027-01-31 23:59:59.123` by position. The driver's regular expression and chrono's parser show in a profile.
 fn parse_wall(text: &[u8]) -> Option<NaiveDateTime> {
     let number = |from: usize, to: usize| {
-        (from..to).try_fold(0, |sum, at| Some(sum * 10 + text.get(at).map_or(Some(0), |digit| char::from(*digit).to_digit(10))?))
+        (from..to).try_fold(0, |sum, at| {
+            Some(sum * 10 + text.get(at).map_or(Some(0), |digit| char::from(*digit).to_digit(10))?)
+        })
     };
     let date = NaiveDate::from_ymd_opt(number(0, 4)? as i32, number(5, 7)?, number(8, 10)?)?;
     date.and_hms_micro_opt(number(11, 13)?, number(14, 16)?, number(17, 19)?, number(20, 26)?)

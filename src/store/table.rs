@@ -203,7 +203,14 @@ impl Fitter<'_> {
         }
         let digits = column.size().unwrap_or(0).min(6) as u32;
         let tick = TimeDelta::microseconds(10_i64.pow(6 - digits));
-        Ok(TimeColumn { name: column.quoted(), zone, tick, end, nullable: column.nullable })
+        Ok(TimeColumn {
+            name: column.quoted(),
+            zone,
+            is_datetime: column.type_name() == "datetime",
+            tick,
+            end,
+            nullable: column.nullable,
+        })
     }
 
     fn ordering(&self, key: &str, leased: Option<&str>, status: &Column, id: &Column) -> Result<Ordering> {

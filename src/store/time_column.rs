@@ -19,6 +19,7 @@ pub(super) struct TimeColumn {
     pub name: String,
     /// UTC for a TIMESTAMP, which the session converts.
     pub zone: Tz,
+    pub is_datetime: bool,
     /// The smallest step that the column holds.
     pub tick: TimeDelta,
     /// The last instant that the column holds.
@@ -97,6 +98,7 @@ mod tests {
         TimeColumn {
             name: "t".into(),
             zone: chrono_tz::America::New_York,
+            is_datetime: true,
             tick: TimeDelta::seconds(1),
             end: Time::MAX_UTC,
             nullable: false,

@@ -28,9 +28,10 @@ pub struct Args {
 
 pub async fn run(config: &Config, args: Args) -> anyhow::Result<Exit> {
     let mut findings = Findings::default();
-    let composer = findings.explained("templates", Composer::new(config));
+
     let destinations = findings.explained("destinations", destination::from_config(config)).unwrap_or_default();
-    let parts = composer.map(|composer| Parts { composer, destinations: destinations.clone() });
+    let parts = Composer::new(config).and_then(|composer| Parts::join(config, composer, destinations.clone()));
+    let parts = findings.explained("templates", parts);
     if let Err(needed) = check_database(config, parts.as_ref(), &mut findings).await {
         findings.skip("others", format!("the remaining checks of the database need {needed}"));
     }

@@ -9,10 +9,10 @@ use std::{
 use anyhow::{Context, anyhow, ensure};
 use chrono::Utc;
 use jsonwebtoken::{Algorithm, EncodingKey, Header};
+use parking_lot::Mutex;
 use reqwest::header::{CONTENT_TYPE, HeaderMap, HeaderValue};
 use secrecy::{ExposeSecret, SecretString};
 use serde::Deserialize;
-use tokio::sync::RwLock;
 
 use crate::{
     config::{Dispatch, read_text},
@@ -49,7 +49,9 @@ pub struct Credentials {
     key: EncodingKey,
     http: Http,
     timeout: Duration,
-    state: RwLock<State>,
+    state: Mutex<State>,
+    /// Held during a trade. Senders whose token still works do not wait for it.
+    trading: tokio::sync::Mutex<()>,
 }
 
 #[derive(Default)]
@@ -99,8 +101,15 @@ impl Credentials {
         let http = http.with_context(|| format!("{}: `token_uri`", path.display()))?;
         // Shorter than a send's own limit, so that a silent token service is not taken for a silent recipient.
         let timeout = dispatch.timeout.mul_f64(0.75);
-        let credentials =
-            Self { project_id: file.project_id.clone(), file, key, http, timeout, state: RwLock::default() };
+        let credentials = Self {
+            project_id: file.project_id.clone(),
+            file,
+            key,
+            http,
+            timeout,
+            state: Mutex::default(),
+            trading: ().into(),
+        };
         credentials.assertion().map_err(|_| bad_key())?;
         Ok(credentials)
     }
@@ -116,22 +125,24 @@ impl Credentials {
 
     async fn younger_than(&self, share: f64, refused: Option<&HeaderValue>) -> Result<HeaderValue, Failure> {
         let waiting_since = Instant::now();
-        if let Some(authorization) = self.state.read().await.usable(refused, share) {
+        let usable = |share| self.state.lock().usable(refused, share);
+        if let Some(authorization) = usable(share) {
             return Ok(authorization);
         }
-        let mut state = self.state.write().await;
-        if let Some(authorization) = state.usable(refused, share) {
+        let _trading = self.trading.lock().await;
+        if let Some(authorization) = usable(share) {
             return Ok(authorization);
         }
-        let failure = match state.failed.as_ref().filter(|(at, _)| *at >= waiting_since) {
-            Some((_, failure)) => failure.clone(),
+        let shared_failure = self.state.lock().failed.clone().filter(|(at, _)| *at >= waiting_since);
+        let failure = match shared_failure {
+            Some((_, failure)) => failure,
             // Boxed, so that every send's future does not carry this rare step's state.
             None => match Box::pin(self.trade()).await {
-                Ok(token) => return Ok(state.token.insert(token).authorization.clone()),
-                Err(failure) => state.failed.insert((Instant::now(), failure.blame(Fault::Destination))).1.clone(),
+                Ok(token) => return Ok(self.state.lock().token.insert(token).authorization.clone()),
+                Err(failure) => self.state.lock().failed.insert((Instant::now(), failure)).1.clone(),
             },
         };
-        state.usable(refused, 1.0).ok_or(failure)
+        usable(1.0).ok_or(failure)
     }
 
     fn assertion(&self) -> jsonwebtoken::errors::Result<String> {

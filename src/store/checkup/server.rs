@@ -1,12 +1,11 @@
 //! The server's settings, and a trial of its binlog.
 
-use std::{net::IpAddr, sync::Arc, time::Duration};
+use std::{sync::Arc, time::Duration};
 
 use futures_util::StreamExt;
-use mysql_async::BinlogStreamRequest;
 
 use super::Account;
-use crate::store::{Error, Pool, Result};
+use crate::store::{Error, Pool, Result, address::is_loopback, binlog::stream_request};
 
 const FIRST_EVENT_TIMEOUT: Duration = Duration::from_secs(5);
 
@@ -38,7 +37,7 @@ impl Pool {
         let tls = match options.ssl_opts().filter(|_| cipher.is_some_and(|cipher| !cipher.is_empty())) {
             Some(tls) if tls.accept_invalid_certs() => Tls::Unverified,
             Some(_) => Tls::Verified,
-            None if host == "localhost" || host.parse().is_ok_and(|ip: IpAddr| ip.is_loopback()) => Tls::NoneOnLoopback,
+            None if is_loopback(host) => Tls::NoneOnLoopback,
             None => Tls::None,
         };
 
@@ -66,15 +65,13 @@ impl Pool {
     /// Reads one event. Returns whether the server's filters let the database into the log.
     pub async fn try_binlog(self: &Arc<Self>) -> Result<bool> {
         let mut session = self.new_session().await?;
-        let statement = if session.is_mysql_since((8, 2, 0)) { "SHOW BINARY LOG STATUS" } else { "SHOW MASTER STATUS" };
-        let mut status = session.row(statement).await?;
+        let mut status = session.row(session.show_log_status()).await?;
         let (file, position) = (status.bytes().unwrap_or_default(), status.number().unwrap_or(0));
         let [only, ignored] = std::array::from_fn(|_| status.text().unwrap_or_default());
         let lists_it = |list: &str| list.split(',').any(|name| name == self.address.database());
 
         // A blocking stream would keep its thread on the server until the next write.
-        let request = BinlogStreamRequest::new(fastrand::u32(1 << 30..)).with_non_blocking();
-        let mut stream = session.into_binlog(request.with_filename(&file).with_pos(position)).await?;
+        let mut stream = session.into_binlog(stream_request(&file, position).with_non_blocking()).await?;
         match tokio::time::timeout(FIRST_EVENT_TIMEOUT, stream.next()).await {
             Ok(Some(event)) => drop(event?),
             _ => return Err(Error::Unavailable("the binlog stream brought no event".into())),
