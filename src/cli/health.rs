@@ -6,6 +6,7 @@ use std::{
 };
 
 use anyhow::{Context, ensure};
+use hyper_util::{client::legacy::Client, rt::TokioExecutor};
 
 use crate::config::Config;
 
@@ -21,13 +22,8 @@ pub async fn run(config: &Config) -> anyhow::Result<()> {
         });
     }
     let url = format!("http://{address}/healthz");
-    let client = reqwest::Client::builder()
-        .no_proxy()
-        .redirect(reqwest::redirect::Policy::none())
-        .tls_certs_only([])
-        .timeout(TIMEOUT)
-        .build()?;
-    let response = client.get(&url).send().await.map_err(reqwest::Error::without_url);
+    let client = Client::builder(TokioExecutor::new()).build_http::<String>();
+    let response = async { anyhow::Ok(tokio::time::timeout(TIMEOUT, client.get(url.parse()?)).await??) }.await;
     let status =
         response.with_context(|| format!("no answer from {url}; is a relay running with this http.listen?"))?.status();
     ensure!(status.is_success(), "{url} answered {status}; is another program listening there?");

@@ -7,13 +7,13 @@ use aws_lc_rs::hmac;
 use base64::{Engine, prelude::BASE64_STANDARD};
 use chrono::Utc;
 use futures_util::future::BoxFuture;
+use hyper::header::{HeaderName, HeaderValue};
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
-use reqwest::header::{CONTENT_TYPE, HeaderMap, HeaderName, HeaderValue};
 use secrecy::ExposeSecret;
 
 use super::{
     Destination, Request,
-    http::{Authorities, Http, Protocol},
+    http::{Authorities, Http, JSON, Protocol},
 };
 use crate::{
     config,
@@ -26,7 +26,6 @@ const ESCAPED_IN_ID: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_');
 
 pub struct Webhook {
     http: Http,
-    headers: HeaderMap,
     keys: Vec<hmac::Key>,
 }
 
@@ -35,12 +34,9 @@ impl Webhook {
         let section = format!("webhooks.{name}");
         let url =
             config.url.as_ref().with_context(|| format!("{section}.url is not set; set it to the receiver's URL"))?;
-        let authorities =
-            Authorities::read(config.ca_file.as_deref()).with_context(|| format!("webhooks.{name}.ca_file"))?;
+        let authorities = Authorities::read(config.ca_file.as_deref()).with_context(|| format!("{section}.ca_file"))?;
         let http = Http::new(url.expose_secret(), Protocol::Negotiated, &authorities, dispatch);
-        let mut http = http.with_context(|| format!("{section}.url"))?;
-        let mut headers = http.take_basic_auth()?;
-        headers.insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
+        let http = http.with_context(|| format!("{section}.url"))?;
 
         let secrets = config::secrets(&section, &config.secrets, config.secrets_file.as_deref())?;
         let keys = secrets.iter().map(|secret| {
@@ -50,10 +46,10 @@ impl Webhook {
         let keys = keys.collect::<Option<_>>().with_context(|| {
             format!(r#"{section}.secrets: a secret is `whsec_` and base64; make one with: echo "whsec_$(openssl rand -base64 32)""#)
         })?;
-        Ok(Self { http, headers, keys })
+        Ok(Self { http, keys })
     }
 
-    fn signed_headers(&self, request: &Request) -> Result<HeaderMap, Failure> {
+    fn signed_headers(&self, request: &Request) -> Result<Vec<(HeaderName, HeaderValue)>, Failure> {
         let timestamp = Utc::now().timestamp().to_string();
         let sign = |key| {
             let mut signer = hmac::Context::with_key(key);
@@ -64,13 +60,13 @@ impl Webhook {
         };
         let signatures = self.keys.iter().map(sign).collect::<Vec<_>>().join(" ");
 
-        let mut headers = self.headers.clone();
+        let mut headers = vec![JSON];
         for (name, value) in
             [("webhook-id", &request.id), ("webhook-timestamp", &timestamp), ("webhook-signature", &signatures)]
         {
             let value =
                 HeaderValue::from_str(value).map_err(|_| bad_message(format!("{name} does not fit a header")))?;
-            headers.insert(HeaderName::from_static(name), value);
+            headers.push((HeaderName::from_static(name), value));
         }
         Ok(headers)
     }
@@ -84,7 +80,7 @@ impl Destination for Webhook {
 
     fn send(&self, request: Request, _start_by: Instant) -> BoxFuture<'_, Outcome> {
         Box::pin(async move {
-            let reply = self.http.post(self.signed_headers(&request)?, request.body).await?;
+            let reply = self.http.post(&self.signed_headers(&request)?, request.body.into()).await?;
             // A receiver's reply may echo the payload, so only its status is kept.
             let failure = || reply.failure(format!("HTTP {}", reply.status));
             match reply.status.as_u16() {

@@ -33,7 +33,7 @@ pub enum Lane {
 
 pub struct Gate {
     name: String,
-    max_in_flight: usize,
+    pub max_in_flight: usize,
     state: Mutex<State>,
     room_changed: Notify,
     verdict_changed: Notify,

@@ -46,6 +46,8 @@ use crate::{
 const PAUSED_PAGE: usize = 500;
 /// So many sends reach the wire before the next are rendered, while they are in the CPU's cache.
 const STARTED_TOGETHER: usize = 16;
+/// A backlog costs MySQL less in few large claims than in one for each handful of replies.
+const WAIT_FOR_MORE_ROOM: Duration = Duration::from_millis(15);
 
 /// What all destinations' dispatchers share.
 pub struct Context {
@@ -129,7 +131,17 @@ impl Dispatcher {
 
     /// Waits for room for up to `wanted` rows. `None` once the relay is stopping.
     pub async fn room(&self, lane: Lane, wanted: usize) -> Option<Room> {
-        self.context.stopping.run_until_cancelled(self.gate.room(lane, wanted.min(self.context.rate.batch()))).await
+        let wanted = wanted.min(self.context.rate.batch()).min(self.gate.max_in_flight);
+        let room = async {
+            let room = self.gate.room(lane, wanted).await;
+            if lane == Lane::Hints || room.size() >= wanted / 2 || self.gate.next_probe().is_some() {
+                return room;
+            }
+            drop(room);
+            tokio::time::sleep(WAIT_FOR_MORE_ROOM).await;
+            self.gate.room(lane, wanted).await
+        };
+        self.context.stopping.run_until_cancelled(room).await
     }
 
     pub fn hint(&self, hints: impl IntoIterator<Item = Hint>) {

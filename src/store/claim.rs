@@ -145,15 +145,20 @@ impl Store {
         }
 
         let leases: Vec<_> = sendable.iter().map(|row| rules.lease(row, now)).collect();
-        let stamp = |row: &Row| table.updated_at.stamp(row.updated_at, now);
+        let stamp = |row: &Row, change: &Change| {
+            // A hold doubts the zone, so it writes no time of its own.
+            let is_hold = change.last_error.as_deref().and_then(Cause::of) == Some(Cause::ZoneMismatch);
+            table.updated_at.stamp(row.updated_at, if is_hold { row.created_at } else { now })
+        };
         let changes = (sendable.iter().zip(&leases))
             .chain(outcome.settled.iter().map(|(row, settlement)| (row, &settlement.change)))
             .chain(waiting.iter().map(|(change, row)| (row, change)));
-        let writes: Vec<_> = changes.map(|(row, change)| RowWrite { id: &row.id, change, stamp: stamp(row) }).collect();
+        let writes: Vec<_> =
+            changes.map(|(row, change)| RowWrite { id: &row.id, change, stamp: stamp(row, change) }).collect();
         let statements = table.updates(&writes);
         for (row, lease) in sendable.into_iter().zip(leases) {
             outcome.claimed.push(Claimed {
-                fence: (lease.retry_count.min(table.most_retries), stamp(&row)),
+                fence: (lease.retry_count.min(table.most_retries), stamp(&row, &lease)),
                 row,
                 moment,
             });

@@ -49,11 +49,11 @@ impl IdType {
 
     pub fn read_binlog(self, value: &Value) -> Option<RowId> {
         match (self, value) {
-            // The binlog need not say that a column is unsigned.
-            (Self::Integer { bits, unsigned: true }, Value::Int(id)) => {
-                Some(RowId::Integer(i128::from(*id).rem_euclid(1 << bits)))
+            // The binlog need not say that a column is unsigned, and the decoder drops a MEDIUMINT's sign.
+            (Self::Integer { bits, unsigned }, Value::Int(id)) => {
+                let lowest = if unsigned { 0 } else { -(1 << (bits - 1)) };
+                Some(RowId::Integer((i128::from(*id) - lowest).rem_euclid(1 << bits) + lowest))
             }
-            (Self::Integer { .. }, Value::Int(id)) => Some(RowId::Integer((*id).into())),
             (Self::Integer { .. }, Value::UInt(id)) => Some(RowId::Integer((*id).into())),
             (Self::Text, Value::Bytes(id)) => self.read(id.clone()),
             // It leaves out the trailing zeros of a BINARY.

@@ -3,7 +3,10 @@
 //! A late commit can make two claims see different first rows. So a claim also holds a named lock for the key,
 //! taken without waiting, from before it looks until its lease is committed.
 
-use std::collections::{HashMap, HashSet};
+use std::{
+    collections::{HashMap, HashSet},
+    fmt::Write,
+};
 
 use super::{
     Result, Store,
@@ -81,20 +84,26 @@ impl Table {
             Some(column) => column.clone(),
             None => format!("(IFNULL({}, 0) > 0 AND {} IS NULL)", self.retry_count, self.last_error),
         };
-        let from = format!("FROM {name} FORCE INDEX ({index}) WHERE {}", self.is(Status::Pending));
-        let lookups = keys.iter().enumerate().map(|(position, value)| {
-            let value = literal(&value.0);
-            format!(
-                "(SELECT {position} AS position, {id}, NULL AS due, NULL AS stamp {from} AND {key} = {value} AND {leased} = 0 ORDER BY {id} LIMIT 1) \
-                 UNION ALL (SELECT {position}, {id}, {next_retry_at}, {updated_at} {from} AND {key} = {value} AND {leased} = 1)"
-            )
-        });
-        let sql = format!("{} ORDER BY position, {id}", lookups.collect::<Vec<_>>().join(" UNION ALL "));
+        let in_order = ordering.leased.iter().fold(key.clone(), |columns, leased| format!("{columns}, {leased}"));
+        let rows = format!("{name} FORCE INDEX ({index}) WHERE {} AND {key} = relay_key", self.is(Status::Pending));
+        // The first SELECT gives the keys their column's type and collation.
+        let mut wanted = format!("SELECT 0, {key} FROM {name} WHERE FALSE");
+        for (position, value) in keys.iter().enumerate() {
+            let _ = write!(wanted, " UNION ALL SELECT {position}, {}", literal(&value.0));
+        }
+        let sql = format!(
+            "WITH relay_keys (relay_position, relay_key) AS ({wanted}) \
+             SELECT relay_position, (SELECT {id} FROM {rows} AND {leased} = 0 ORDER BY {in_order}, {id} LIMIT 1), NULL, NULL \
+             FROM relay_keys UNION ALL \
+             SELECT relay_position, {id}, {next_retry_at}, {updated_at} FROM relay_keys STRAIGHT_JOIN {rows} AND {leased} = 1 \
+             ORDER BY 1, 2"
+        );
 
         let mut states: Vec<_> = keys.iter().map(|_| KeyState::default()).collect();
         for mut cells in session.rows(&sql).await? {
             let Some(state) = cells.number::<usize>().and_then(|position| states.get_mut(position)) else { continue };
-            state.first.get_or_insert(self.read_id(&mut cells)?);
+            let Some(id) = cells.bytes().and_then(|id| self.id_type.read(id)) else { continue };
+            state.first.get_or_insert(id);
             if let Some(lease_end) = cells.wall() {
                 let claimed_at = cells.wall().map_or(now, |stamp| updated_at.past(stamp, now));
                 state.busy |= next_retry_at.planned(lease_end, claimed_at) > now;

@@ -307,3 +307,52 @@ async fn the_rate_limit_holds_for_new_rows_and_due_rows_together() {
         assert!(earlier as f64 <= allowed, "{earlier} sends where {allowed} may be");
     }
 }
+
+#[tokio::test]
+async fn a_wrong_key_that_owns_one_of_the_tokens_clears_only_a_few_others() {
+    let stack = stack().await;
+    let db = &stack.db;
+    stack.fcm.always(Reply::sender_id_mismatch());
+    stack.fcm.always_reply_to("staging", Reply::ok());
+    let relay = stack.relay().start().await;
+    db.wait_for_status(db.push(db.add_member("staging").await).await, Status::Sent).await;
+
+    db.commit(Push::to_all(&db.add_members(40).await)).await;
+
+    wait_for_pause(&relay).await;
+    relay.terminate().await;
+    assert_eq!((cleared_tokens(db).await, db.count(Status::Pending).await), (10, 30));
+}
+
+#[tokio::test]
+async fn rows_that_always_fail_while_others_pass_spend_their_retries() {
+    let stack = stack().await;
+    let db = &stack.db;
+    stack.fcm.always(Reply::internal());
+    stack.fcm.always_reply_to("healthy", Reply::ok());
+    let healthy = db.add_member("healthy").await;
+    let relay = stack.relay().start().await;
+    let ids = db.commit_all(&[Push::to_all(&db.add_members(6).await)]).await;
+    wait_for_pause(&relay).await;
+
+    db.wait_for_status(db.push(healthy).await, Status::Sent).await;
+
+    for id in ids {
+        db.wait_for_row(id, "it has spent a retry", |row| row.retry_count == 1 && row.last_error.is_some()).await;
+    }
+}
+
+#[tokio::test]
+async fn a_token_service_that_hangs_holds_up_no_send_while_the_access_token_lasts() {
+    let stack = stack().await;
+    stack.fcm.set_access_token_lifetime(Duration::from_secs(24));
+    let relay = stack.relay().set("fcm.check_interval", "100ms");
+    let _relay = relay.set("dispatch.timeout", "5m").set("dispatch.lease", "6m").start().await;
+    let member = stack.db.add_member("token").await;
+    sent_before_due(&stack.db, stack.db.push(member).await).await;
+
+    stack.fcm.token_endpoint_replies(Reply::hang());
+    eventually("an early renewal has begun", async || stack.fcm.token_requests() == 2).await;
+
+    sent_before_due(&stack.db, stack.db.push(member).await).await;
+}

@@ -139,3 +139,16 @@ async fn a_row_that_cannot_be_loaded_waits_although_its_kind_is_unknown() {
         outbox.db.value(&format!("SELECT {SECONDS_UNTIL_DUE} FROM outbox WHERE last_error IS NOT NULL")).await;
     assert!(Duration::try_from_secs_f64(wait).is_ok(), "due {wait} s after its failure");
 }
+
+#[tokio::test]
+async fn a_number_in_a_payload_is_shown_as_it_was_written() {
+    let (outbox, fcm, command) = transfers().await;
+    let _relay = command.start().await;
+
+    for amount in ["15000", "0.5", "15000.50", "123456789012345678901234567890"] {
+        let payload = format!(r#"{{"sender": "account 7", "amount": {amount}}}"#);
+        let id = outbox.insert(&format!("kind = 'MONEY_RECEIVED', recipient = '1', payload = '{payload}'")).await;
+        let request = format!("{:?}", fcm.wait_for_request(id).await);
+        assert!(request.contains(&format!("sent you {amount}")), "{request}");
+    }
+}

@@ -156,6 +156,8 @@ async fn a_secret_that_is_put_where_a_path_or_a_section_belongs_is_not_echoed() 
     let relay = relay.unset("database.url");
     let url_as_file = relay.clone().set("database.url_file", &url);
     site.refuses(url_as_file, &["database.url_file"]).await;
+    let unquoted = site.file("bare.toml", "[acks]\nsecrets = [\nwhsec_c2VjcmV0cw==,\n]");
+    assert!(!relay.clone().config(unquoted).output(&["run"]).await.stderr.contains("c2VjcmV0cw"));
     let file = site.file("flat.toml", format!("database = {url:?}"));
     site.refuses(relay.config(file), &["flat.toml", "database"]).await;
 }

@@ -8,13 +8,12 @@ use std::{path::PathBuf, time::Instant};
 
 use anyhow::{Context, ensure};
 use futures_util::future::BoxFuture;
-use hyper::body::Bytes;
-use reqwest::header::{AUTHORIZATION, CONTENT_TYPE, HeaderMap, HeaderValue};
+use hyper::{body::Bytes, header::AUTHORIZATION};
 
 use self::{body::Options, oauth::Credentials};
 use super::{
     Destination, Request,
-    http::{Authorities, Http, Protocol},
+    http::{Authorities, Http, JSON, Protocol},
     in_time,
 };
 use crate::{
@@ -52,10 +51,7 @@ impl Fcm {
         loop {
             let access = self.credentials.access(refused.as_ref()).await?;
             start_by.map_or(Ok(()), in_time)?;
-            let mut headers = HeaderMap::with_capacity(6);
-            headers.insert(AUTHORIZATION, access.clone());
-            headers.insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
-            let reply = self.http.post(headers, body.clone()).await?;
+            let reply = self.http.post(&[(AUTHORIZATION, access.clone()), JSON], body.clone()).await?;
             let outcome = reply::judge(&reply, target);
             if refused.is_some() || !reply::is_access_expired(&reply, &outcome) {
                 return outcome;

@@ -8,9 +8,9 @@ use std::{
 
 use anyhow::{Context, anyhow, ensure};
 use chrono::Utc;
+use hyper::header::{CONTENT_TYPE, HeaderValue};
 use jsonwebtoken::{Algorithm, EncodingKey, Header};
 use parking_lot::Mutex;
-use reqwest::header::{CONTENT_TYPE, HeaderMap, HeaderValue};
 use secrecy::{ExposeSecret, SecretString};
 use serde::Deserialize;
 
@@ -167,9 +167,8 @@ impl Credentials {
         let form = url::form_urlencoded::Serializer::new(String::new())
             .extend_pairs([("grant_type", GRANT_TYPE), ("assertion", &assertion)])
             .finish();
-        let headers =
-            HeaderMap::from_iter([(CONTENT_TYPE, HeaderValue::from_static("application/x-www-form-urlencoded"))]);
-        let reply = tokio::time::timeout(self.timeout, self.http.post(headers, form)).await;
+        let headers = [(CONTENT_TYPE, HeaderValue::from_static("application/x-www-form-urlencoded"))];
+        let reply = tokio::time::timeout(self.timeout, self.http.post(&headers, form.into())).await;
         let reply = reply
             .map_err(|_| failure("the token service did not answer".into()))?
             .map_err(|error| failure(error.detail))?;
