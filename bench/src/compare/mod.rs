@@ -51,7 +51,7 @@ pub struct Options {
     #[arg(long, default_value = "1600")]
     commits: NonZeroU64,
     /// Rows sent before anything is measured. Debezium needs the default; the relay, a few thousand
-    #[arg(long, default_value = "90000", value_name = "ROWS")]
+    #[arg(long, default_value = "180000", value_name = "ROWS")]
     warm_up: NonZeroU64,
     /// Records the relay's drain into this file with `perf record`. The last run's is kept
     #[arg(long, value_name = "FILE")]
