@@ -150,6 +150,7 @@ fn execute_with(config: Config, command: Configured) -> anyhow::Result<Exit> {
         }
     };
     // One thread is enough to keep a MySQL server busy, and spares each row the hand-offs between threads.
+    // Few events a tick keep few replies in memory at once.
     let runtime = tokio::runtime::Builder::new_current_thread().max_io_events_per_tick(64).enable_all().build()?;
     let result = runtime.block_on(async {
         match command {

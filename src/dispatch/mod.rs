@@ -44,7 +44,7 @@ use crate::{
 
 /// Rows that a poll looks at in a pause, for one to probe with and for those that have expired.
 const PAUSED_PAGE: usize = 500;
-/// So many sends reach the wire before the next are rendered, while they are in the CPU's cache.
+/// Replies are read between groups of this many sends, so that a batch reuses the connections that they free.
 const STARTED_TOGETHER: usize = 16;
 /// A backlog costs MySQL less in few large claims than in one for each handful of replies.
 const WAIT_FOR_MORE_ROOM: Duration = Duration::from_millis(15);

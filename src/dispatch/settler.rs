@@ -44,7 +44,7 @@ pub async fn settle_results(store: Arc<Store>, mut results: mpsc::Receiver<Finis
     }
 }
 
-/// Each commit costs MySQL as much as dozens of rows, and delays the commits of the application and the claims.
+/// Each commit costs MySQL as much as many rows, and delays the commits of the application and the claims.
 async fn gather(results: &mut mpsc::Receiver<Finished>, batch: &mut Vec<Finished>) {
     // The next row of an ordering key waits for this write.
     let is_awaited = |finished: &Finished| finished.claimed.row.ordering_key.is_some();
