@@ -47,8 +47,14 @@ pub fn read_toml_with_overrides<T: DeserializeOwned>(
     };
 
     let mut document = DeTable::parse(&text).map_err(|error| {
-        let key = error.span().and_then(|span| key_on_line(&text, span.start)).map(|key| format!("{key}: "));
-        anyhow!("{}: {}not valid TOML: {}", place(error.span()), key.unwrap_or_default(), error.message())
+        let line = error.span().and_then(|span| text.lines().nth(line_of(&text, span.start) - 1)).unwrap_or_default();
+        let key = key_on(line).map(|key| format!("{key}: ")).unwrap_or_default();
+        anyhow!(
+            "{}: {key}not valid TOML: {}{}",
+            place(error.span()),
+            error.message(),
+            lookalike_in(line).unwrap_or_default()
+        )
     })?;
     for (index, entry) in overrides.iter().enumerate() {
         entry.apply(document.get_mut(), first_override + index..first_override + index)?;
@@ -72,8 +78,14 @@ fn line_of(text: &str, offset: usize) -> usize {
     text.bytes().take(offset).filter(|byte| *byte == b'\n').count() + 1
 }
 
-fn key_on_line(text: &str, offset: usize) -> Option<&str> {
-    let (key, value) = text.lines().nth(line_of(text, offset) - 1)?.trim().split_once('=')?;
+/// Text that was pasted from a document has these.
+fn lookalike_in(line: &str) -> Option<String> {
+    let found = line.chars().find(|c| (c.is_whitespace() && !c.is_ascii()) || "“”‘’".contains(*c))?;
+    Some(format!("; U+{:04X} on this line is no plain space or quote, so retype it", u32::from(found)))
+}
+
+fn key_on(line: &str) -> Option<&str> {
+    let (key, value) = line.trim().split_once('=')?;
     // A secret in base64 that lost its quotes also ends with `=`.
     let is_assignment = key.ends_with(' ') || !value.trim_matches(['=', ',', ']', '"', '\'', ' ']).is_empty();
     Some(key.trim()).filter(|key| is_assignment && key.chars().all(|c| c.is_ascii_alphanumeric() || "_-.".contains(c)))

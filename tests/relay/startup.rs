@@ -176,6 +176,7 @@ async fn refuses_templates(cases: &[(&str, &[&str])]) {
 async fn a_template_that_cannot_be_read_is_named_with_its_file() {
     refuses_templates(&[
         ("body = 'open", &["line 3", "body", "not valid TOML"]),
+        ("body =\u{a0}'pasted'", &["line 3", "body", "U+00A0"]),
         ("body = '{{ item'", &["USER_RENTAL_APPROVED.body", "syntax"]),
         ("body = '{{ itme }}'", &["USER_RENTAL_APPROVED", "`itme`", "item"]),
         ("badge = 1", &["USER_RENTAL_APPROVED.badge", "quotes"]),
