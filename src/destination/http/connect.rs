@@ -14,9 +14,10 @@ use hyper_util::{
 };
 use rustls::{
     ClientConfig, RootCertStore,
+    crypto::aws_lc_rs,
     pki_types::{CertificateDer, pem::PemObject},
 };
-use rustls_platform_verifier::ConfigVerifierExt;
+use rustls_platform_verifier::BuilderVerifierExt;
 use tokio::net::TcpStream;
 use tower::{BoxError, ServiceExt, util::BoxCloneSyncService};
 
@@ -62,13 +63,15 @@ pub fn connector(uri: &Uri, protocol: Protocol, authorities: &Authorities) -> an
         None => BoxCloneSyncService::new(tcp.map_err(BoxError::from)),
     };
 
+    let tls = ClientConfig::builder_with_provider(aws_lc_rs::default_provider().into())
+        .with_safe_default_protocol_versions()?;
     let tls = if authorities.0.is_empty() && uri.scheme_str() == Some("https") {
-        ClientConfig::with_platform_verifier()
+        tls.with_platform_verifier()
             .context("cannot set up TLS; install the system's CA certificates, or set ca_file")?
     } else {
-        ClientConfig::builder().with_root_certificates(authorities.0.clone()).with_no_client_auth()
+        tls.with_root_certificates(authorities.0.clone())
     };
-    let builder = HttpsConnectorBuilder::new().with_tls_config(tls).https_or_http();
+    let builder = HttpsConnectorBuilder::new().with_tls_config(tls.with_no_client_auth()).https_or_http();
     Ok(match protocol {
         Protocol::Http2 => builder.enable_http2().wrap_connector(route),
         Protocol::Negotiated => builder.enable_all_versions().wrap_connector(route),
