@@ -38,7 +38,9 @@ fn connects(relay: &Relay) -> usize {
 
 #[tokio::test]
 async fn the_binlog_is_read_with_gtids_on_or_off_and_any_row_image() {
-    let (stack, member) = quiet_stack().await;
+    // Recent servers have GTIDs on by default.
+    let stack = stack_on(&Mysql::dedicated().flag("--loose-gtid-mode=OFF").start().await).await;
+    let member = stack.db.add_member("token").await;
     // A minimal image leaves this column out, and so moves the id.
     let shift = "ALTER TABLE notification_push_outbox ADD note INT NULL FIRST";
     stack.db.execute(shift).await;
