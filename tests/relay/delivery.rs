@@ -5,7 +5,10 @@ use std::time::Duration;
 use mysql_async::prelude::Queryable;
 use testkit::{Mysql, Push, Relay, Reply, Stack, Status, eventually};
 
-use crate::support::{locking, quick_retries, stack, stack_on};
+use crate::{
+    probes::assert_fast_path,
+    support::{locking, quick_retries, stack, stack_on},
+};
 
 async fn wait_for_sent(relay: &Relay, trigger: &str, count: f64) {
     let labels = [("trigger", trigger), ("outcome", "sent")];
@@ -44,9 +47,12 @@ async fn the_binlog_brings_a_committed_row_and_never_one_that_was_rolled_back() 
 
     let row = stack.db.wait_for_status(id, Status::Sent).await;
     assert_eq!((row.retry_count, row.last_error), (0, None));
-    wait_for_sent(&relay, "binlog", 1.0).await;
+    // A savepoint, like any logged statement, also starts a poll, which may have won that row.
+    assert_fast_path(&relay, &stack.db, member).await;
     assert!(relay.terminate().await.success());
-    assert_eq!(sent_ids(&stack), [id]);
+    let committed = stack.db.rows_where("TRUE").await;
+    assert_eq!(committed[0].id, id);
+    assert_eq!(sent_ids(&stack), committed.iter().map(|row| row.id).collect::<Vec<_>>());
 }
 
 #[tokio::test]
@@ -57,13 +63,16 @@ async fn a_row_whose_event_comes_before_it_is_visible_does_not_wait_for_the_poll
     let member = stack.db.add_member("token").await;
     let relay = without_polls(&stack).await;
 
+    assert_fast_path(&relay, &stack.db, member).await;
+    let earlier = stack.fcm.request_count();
+
     for _ in 0..30 {
         let id = stack.db.push(member).await;
         stack.fcm.wait_for_request(id).await;
     }
 
-    wait_for_sent(&relay, "binlog", 30.0).await;
-    assert_eq!(stack.fcm.request_count(), 30);
+    wait_for_sent(&relay, "binlog", 31.0).await;
+    assert_eq!(stack.fcm.request_count(), earlier + 30);
 }
 
 #[tokio::test]
