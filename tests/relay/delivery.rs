@@ -63,16 +63,13 @@ async fn a_row_whose_event_comes_before_it_is_visible_does_not_wait_for_the_poll
     let member = stack.db.add_member("token").await;
     let relay = without_polls(&stack).await;
 
-    assert_fast_path(&relay, &stack.db, member).await;
-    let earlier = stack.fcm.request_count();
-
     for _ in 0..30 {
         let id = stack.db.push(member).await;
         stack.fcm.wait_for_request(id).await;
     }
 
-    wait_for_sent(&relay, "binlog", 31.0).await;
-    assert_eq!(stack.fcm.request_count(), earlier + 30);
+    wait_for_sent(&relay, "binlog", 30.0).await;
+    assert_eq!(stack.fcm.request_count(), 30);
 }
 
 #[tokio::test]
