@@ -17,9 +17,8 @@ const LONGEST_BACKLOG_INTERVAL: Duration = Duration::from_secs(60);
 pub async fn watch_database(store: Arc<Store>, health: Arc<Health>) {
     let database_up = &health.metrics.database_up;
     loop {
-        // Two at once keep open the two connections that a claim uses.
-        match (tokio::try_join!(store.pool.ping(), store.pool.ping()), database_up.get()) {
-            (Ok(_), 0) => {
+        match (store.pool.ping().await, database_up.get()) {
+            (Ok(()), 0) => {
                 database_up.set(1);
                 tracing::info!("MySQL is back");
             }

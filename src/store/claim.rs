@@ -6,10 +6,9 @@ use super::{
     Cursor, Result, Route, Store,
     ordering::{RELEASE_KEYS, Turn},
     pool::Session,
-    rows::RowWrite,
     sql::time_literal,
 };
-use crate::row::{Cause, Change, Newness, Row, RowId, Settlement, Time, Verdict, between};
+use crate::row::{Cause, Change, Disposition, Newness, Row, RowId, Settlement, Time, Verdict, between};
 
 #[derive(Clone, Copy)]
 pub enum Selection<'a> {
@@ -87,7 +86,7 @@ impl Claim {
         self.outcome.claimed.iter().map(|claimed| claimed.row.id.clone()).collect()
     }
 
-    pub async fn commit(mut self) -> Result<ClaimOutcome> {
+    pub async fn commit(self) -> Result<ClaimOutcome> {
         self.session.commit_then(&self.statements, if self.holds_keys { RELEASE_KEYS } else { "" }).await?;
         Ok(self.outcome)
     }
@@ -102,7 +101,7 @@ impl Store {
         newness: impl Fn(&RowId) -> Newness,
     ) -> Result<Claim> {
         let (table, rules) = (self.table(), &self.rules);
-        let mut session = self.pool.session().await?;
+        let mut session = self.pool.transaction().await?;
         let mut outcome = ClaimOutcome::default();
         let (rows, moment) = self.lock(&mut session, selection, &mut outcome).await?;
         let now = moment.time;
@@ -145,24 +144,20 @@ impl Store {
         }
 
         let leases: Vec<_> = sendable.iter().map(|row| rules.lease(row, now)).collect();
-        let stamp = |row: &Row, change: &Change| {
+        let settled = outcome.settled.iter().map(|(row, Settlement { disposition, change, .. })| {
             // A hold doubts the zone, so it writes no time of its own.
-            let is_hold = change.last_error.as_deref().and_then(Cause::of) == Some(Cause::ZoneMismatch);
-            table.updated_at.stamp(row.updated_at, if is_hold { row.created_at } else { now })
-        };
-        let changes = (sendable.iter().zip(&leases))
-            .chain(outcome.settled.iter().map(|(row, settlement)| (row, &settlement.change)))
-            .chain(waiting.iter().map(|(change, row)| (row, change)));
-        let writes: Vec<_> =
-            changes.map(|(row, change)| RowWrite { id: &row.id, change, stamp: stamp(row, change) }).collect();
-        let statements = table.updates(&writes);
-        for (row, lease) in sendable.into_iter().zip(leases) {
-            outcome.claimed.push(Claimed {
-                fence: (lease.retry_count.min(table.most_retries), stamp(&row, &lease)),
-                row,
-                moment,
-            });
-        }
+            table.write(row, change, if *disposition == Disposition::Held { row.created_at } else { now })
+        });
+        let writes: Vec<_> = (sendable.iter().zip(&leases).map(|(row, lease)| table.write(row, lease, now)))
+            .chain(waiting.iter().map(|(change, row)| table.write(row, change, now)))
+            .chain(settled)
+            .collect();
+        let fences: Vec<_> = writes[..leases.len()]
+            .iter()
+            .map(|lease| (lease.change.retry_count.min(table.most_retries), lease.stamp))
+            .collect();
+        let statements = table.updates(writes);
+        outcome.claimed = sendable.into_iter().zip(fences).map(|(row, fence)| Claimed { row, fence, moment }).collect();
         Ok(Claim { session, statements, holds_keys, outcome })
     }
 
@@ -188,7 +183,7 @@ impl Store {
         };
         let sql = format!("SELECT UTC_TIMESTAMP(6), {} FROM {rows_wanted} FOR UPDATE SKIP LOCKED", table.row_columns());
         let asked = Instant::now();
-        let locked = session.begin(&sql).await?;
+        let locked = session.rows(&sql).await?;
 
         let (mut rows, mut now, mut last_wall) = (Vec::with_capacity(locked.len()), None, None);
         let answered = Instant::now();

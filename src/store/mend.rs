@@ -2,7 +2,7 @@
 
 use std::collections::{HashMap, HashSet};
 
-use super::{Filter, Result, Store, rows::RowWrite, sql::id_list, table::Table, time_column::TimeColumn};
+use super::{Filter, Result, Store, table::Table, time_column::TimeColumn};
 use crate::row::{Cause, Change, Row, RowId, Status, Time};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -46,13 +46,17 @@ impl Store {
         let allowed = mend.statuses().iter().filter(|status| statuses.contains(status));
         let matches =
             allowed.fold("FALSE".to_owned(), |any, status| format!("{any} OR ({})", table.matches(*status, filter)));
-        let among = |ids: String| format!("FROM {} WHERE {} IN ({ids})", table.by_id(), table.id);
-        let lock = format!("SELECT {matches}, {} {} FOR UPDATE SKIP LOCKED", table.row_columns(), among(id_list(ids)));
+        let lock = format!(
+            "SELECT {matches}, {} FROM {} WHERE {} FOR UPDATE SKIP LOCKED",
+            table.row_columns(),
+            table.by_id(),
+            table.has_id(ids)
+        );
 
-        let mut session = self.pool.session().await?;
+        let mut session = self.pool.transaction().await?;
         let (mut mended, mut skipped) = (Mended::default(), ids.iter().collect::<HashSet<_>>());
         let now = self.now();
-        for mut cells in session.begin(&lock).await.map_err(|error| table.needs_update(error))? {
+        for mut cells in session.rows(&lock).await.map_err(|error| table.needs_update(error))? {
             let (is_match, row) = (cells.flag(), table.read_found(&mut cells, now)?);
             skipped.remove(&row.id);
             // A claim clears the cause, so such a row may match again once its try has ended.
@@ -62,12 +66,7 @@ impl Store {
                 mended.overwritten.push(row);
             }
         }
-        // SKIP LOCKED does not tell a locked row from a deleted one.
-        if !skipped.is_empty() {
-            for mut cells in session.rows(&format!("SELECT {} {}", table.id, among(id_list(skipped)))).await? {
-                mended.locked.push(table.read_id(&mut cells)?);
-            }
-        }
+        mended.locked.extend(table.existing(&mut session, skipped.into_iter().collect()).await?);
 
         let rows = &mended.overwritten;
         let (mut statements, changes): (_, Vec<_>) = match mend {
@@ -77,13 +76,9 @@ impl Store {
             }
             Mend::Cancel => (String::new(), rows.iter().map(cancelled).collect()),
         };
-        let writes = rows.iter().zip(&changes).map(|(row, change)| RowWrite {
-            id: &row.id,
-            change,
-            stamp: table.updated_at.stamp(row.updated_at, now),
-        });
+        let writes = rows.iter().zip(&changes).map(|(row, change)| table.write(row, change, now));
         // Last, so that an ON UPDATE clause does not replace the stamp.
-        statements += &table.updates(&writes.collect::<Vec<_>>());
+        statements += &table.updates(writes.collect());
         record(rows);
         session.commit(&statements).await.map_err(|error| table.needs_update(error))?;
         Ok(mended)
@@ -95,9 +90,8 @@ impl Store {
         for row in rows {
             alike.entry(self.fresh_ttl(table, row, now)).or_default().push(&row.id);
         }
-        let update = |(assignments, ids)| {
-            format!("UPDATE {} SET {assignments} WHERE {} IN ({});", table.by_id(), table.id, id_list(ids))
-        };
+        let update =
+            |(assignments, ids)| format!("UPDATE {} SET {assignments} WHERE {};", table.by_id(), table.has_id(ids));
         alike.into_iter().filter(|(assignments, _)| !assignments.is_empty()).map(update).collect()
     }
 

@@ -11,7 +11,7 @@ use std::{
 use super::{
     Result, Store,
     pool::Session,
-    sql::{id_list, literal},
+    sql::{Cells, literal},
     table::{Ordering, Table},
 };
 use crate::row::{Cause, OrderingKey, Row, RowId, Status, Time};
@@ -26,9 +26,8 @@ pub(super) enum Turn {
     Contended,
 }
 
-#[derive(Default)]
 struct KeyState {
-    first: Option<RowId>,
+    first: RowId,
     busy: bool,
 }
 
@@ -44,72 +43,63 @@ impl Table {
             return Ok(vec![Turn::Go; rows.len()]);
         };
 
+        let (key, rows_of_keys) =
+            (&ordering.key, format!("{} WHERE {}", self.by_id(), self.has_id(keys.values().copied())));
         // The name comes from the column's weight, so that keys which its collation finds equal share a lock.
         let sql = format!(
-            "SELECT {key}, GET_LOCK(CONCAT('outbox-relay:', CRC32(CONCAT(DATABASE(), {table})), ':', CRC32(WEIGHT_STRING(RTRIM({key})))), 0) \
-             FROM {} WHERE {} IN ({})",
-            self.by_id(),
-            self.id,
-            id_list(keys.values().copied()),
-            key = ordering.key,
-            table = literal(&self.name),
+            "SELECT {key}, GET_LOCK(CONCAT('outbox-relay:', CRC32(CONCAT(DATABASE(), {})), ':', CRC32(WEIGHT_STRING(RTRIM({key})))), 0) \
+             FROM {rows_of_keys}; {}",
+            literal(&self.name),
+            self.look_up_keys(ordering, &format!("SELECT {key} AS relay_key FROM {rows_of_keys}")),
         );
-        let locks = session.rows(&sql).await?;
+        let mut answers = session.rows(&sql).await?.into_iter();
+        let locks = answers.by_ref().take(keys.len());
         let locked: HashSet<_> =
-            locks.into_iter().filter_map(|mut cells| cells.bytes().filter(|_| cells.flag()).map(OrderingKey)).collect();
+            locks.filter_map(|mut cells| cells.bytes().filter(|_| cells.flag()).map(OrderingKey)).collect();
+        let states = self.read_key_states(answers, now);
 
-        let keys: Vec<_> = keys.into_keys().collect();
-        let states: HashMap<_, _> =
-            keys.iter().copied().zip(self.key_states(ordering, session, &keys, now).await?).collect();
-        let turn = |row: &Row| match row.ordering_key.as_ref().and_then(|key| Some((key, states.get(key)?))) {
+        let turn = |row: &Row| match row.ordering_key.as_ref().map(|key| (key, states.get(key))) {
             None => Turn::Go,
-            Some((_, state)) if state.busy || state.first.as_ref() != Some(&row.id) => Turn::Wait,
-            Some((key, _)) if locked.contains(key) => Turn::Go,
+            Some((_, Some(state))) if state.busy || state.first != row.id => Turn::Wait,
+            Some((key, Some(_))) if locked.contains(key) => Turn::Go,
             Some(_) => Turn::Contended,
         };
         Ok(rows.iter().map(turn).collect())
     }
 
-    /// One index lookup a key for its first row that is not claimed, and one for those that are.
-    async fn key_states(
-        &self,
-        ordering: &Ordering,
-        session: &mut Session,
-        keys: &[&OrderingKey],
-        now: Time,
-    ) -> Result<Vec<KeyState>> {
-        let Self { id, name, next_retry_at, updated_at, .. } = self;
+    /// The query for the keys that `wanted` selects as `relay_key`. It makes one index lookup a key for its first row
+    /// that is not claimed, and one for those that are.
+    fn look_up_keys(&self, ordering: &Ordering, wanted: &str) -> String {
+        let Self { id, name, retry_count, last_error, next_retry_at, updated_at, .. } = self;
         let Ordering { key, index, .. } = ordering;
         let leased = match &ordering.leased {
             Some(column) => column.clone(),
-            None => format!("(IFNULL({}, 0) > 0 AND {} IS NULL)", self.retry_count, self.last_error),
+            None => format!("(IFNULL({retry_count}, 0) > 0 AND {last_error} IS NULL)"),
         };
         let in_order = ordering.leased.iter().fold(key.clone(), |columns, leased| format!("{columns}, {leased}"));
-        let rows = format!("{name} FORCE INDEX ({index}) WHERE {} AND {key} = relay_key", self.is(Status::Pending));
-        // The first SELECT gives the keys their column's type and collation.
-        let mut wanted = format!("SELECT 0, {key} FROM {name} WHERE FALSE");
-        for (position, value) in keys.iter().enumerate() {
-            let _ = write!(wanted, " UNION ALL SELECT {position}, {}", literal(&value.0));
-        }
-        let sql = format!(
-            "WITH relay_keys (relay_position, relay_key) AS ({wanted}) \
-             SELECT relay_position, (SELECT {id} FROM {rows} AND {leased} = 0 ORDER BY {in_order}, {id} LIMIT 1), NULL, NULL \
-             FROM relay_keys UNION ALL \
-             SELECT relay_position, {id}, {next_retry_at}, {updated_at} FROM relay_keys STRAIGHT_JOIN {rows} AND {leased} = 1 \
-             ORDER BY 1, 2"
-        );
+        let of_key = format!("{} AND {key} = relay_key", self.is(Status::Pending));
+        format!(
+            "SELECT relay_key, IFNULL(( \
+                 SELECT IF(claimed.{id} < {id}, claimed.{id}, {id}) FROM {name} FORCE INDEX ({index}) \
+                 WHERE {of_key} AND {leased} = 0 ORDER BY {in_order}, {id} LIMIT 1 \
+             ), {id}), {next_retry_at}, {updated_at} \
+             FROM ({wanted}) relay_keys LEFT JOIN {name} claimed FORCE INDEX ({index}) ON {of_key} AND {leased} = 1 \
+             ORDER BY 2"
+        )
+    }
 
-        let mut states: Vec<_> = keys.iter().map(|_| KeyState::default()).collect();
-        for mut cells in session.rows(&sql).await? {
-            let Some(state) = cells.number::<usize>().and_then(|position| states.get_mut(position)) else { continue };
-            let Some(id) = cells.bytes().and_then(|id| self.id_type.read(id)) else { continue };
-            state.first.get_or_insert(id);
+    /// A key with no pending row has no entry.
+    fn read_key_states(&self, rows: impl IntoIterator<Item = Cells>, now: Time) -> HashMap<OrderingKey, KeyState> {
+        let mut states = HashMap::new();
+        for mut cells in rows {
+            let Some((key, first)) = cells.bytes().zip(self.read_id(&mut cells).ok()) else { continue };
+            let state = states.entry(OrderingKey(key)).or_insert(KeyState { first, busy: false });
             if let Some(lease_end) = cells.wall() {
-                let claimed_at = cells.wall().map_or(now, |stamp| updated_at.past(stamp, now));
-                state.busy |= next_retry_at.planned(lease_end, claimed_at) > now;
+                let claimed_at = cells.wall().map_or(now, |stamp| self.updated_at.past(stamp, now));
+                state.busy |= self.next_retry_at.planned(lease_end, claimed_at) > now;
             }
         }
-        Ok(states)
+        states
     }
 }
 
@@ -122,8 +112,14 @@ impl Store {
     pub async fn next_of_keys(&self, keys: &[&OrderingKey]) -> Result<Vec<RowId>> {
         let table = self.table();
         let Some(ordering) = &table.ordering else { return Ok(Vec::new()) };
-        let states = table.key_states(ordering, &mut self.pool.session().await?, keys, self.now()).await?;
-        Ok(states.into_iter().filter(|state| !state.busy).filter_map(|state| state.first).collect())
+        // The first SELECT gives the keys their column's type and collation.
+        let mut wanted = format!("SELECT {} AS relay_key FROM {} WHERE FALSE", ordering.key, table.name);
+        for key in keys {
+            let _ = write!(wanted, " UNION ALL SELECT {}", literal(&key.0));
+        }
+        let rows = self.pool.session().await?.rows(&table.look_up_keys(ordering, &wanted)).await?;
+        let states = table.read_key_states(rows, self.now());
+        Ok(states.into_values().filter(|state| !state.busy).map(|state| state.first).collect())
     }
 
     /// Looks at `limit` pending rows in key order. Returns the keys whose first row there is blocked, and the

@@ -18,7 +18,7 @@ use crate::row::Time;
 /// Nothing may depend on the server's defaults. The short timeouts make a frozen relay lose its locks.
 const SESSION_SETUP: &str = "SET NAMES utf8mb4; \
     SET SESSION TRANSACTION ISOLATION LEVEL READ COMMITTED; \
-    SET time_zone = '+00:00', sql_mode = 'NO_ENGINE_SUBSTITUTION', autocommit = 1, completion_type = 0, \
+    SET time_zone = '+00:00', sql_mode = 'NO_ENGINE_SUBSTITUTION', completion_type = 0, \
         sql_safe_updates = 0, sql_big_selects = 1, sql_select_limit = 18446744073709551615, \
         wait_timeout = 5, net_read_timeout = 5, net_write_timeout = 5, \
         innodb_lock_wait_timeout = 1, lock_wait_timeout = 5";
@@ -27,6 +27,15 @@ const RETIRE_AFTER: Duration = Duration::from_secs(3);
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 /// After an outage, other relays get this long to write the results that they kept before their rows count as lapsed.
 const SETTLE_GRACE: Duration = Duration::from_secs(6);
+/// Connections that keep failing must not keep lapsed rows waiting for ever.
+const BETWEEN_GRACES: Duration = Duration::from_secs(3);
+
+/// A connection keeps its mode, so that a claim spends no time on a BEGIN.
+#[derive(Clone, Copy, PartialEq)]
+enum Mode {
+    Transactions = 0,
+    Autocommit = 1,
+}
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Access {
@@ -45,8 +54,8 @@ pub struct Pool {
 
 #[derive(Default)]
 struct State {
-    /// The most recently used comes last.
-    idle: Vec<(Conn, Instant)>,
+    /// For each mode. The most recently used comes last.
+    idle: [Vec<(Conn, Instant)>; 2],
     /// Counts the times that the server turned out to be read-only.
     failovers: u64,
     is_down: bool,
@@ -59,34 +68,49 @@ impl Pool {
     }
 
     pub(super) async fn session(self: &Arc<Self>) -> Result<Session> {
-        let idle = {
-            let mut state = self.state.lock();
-            state.idle.retain(|(_, since)| since.elapsed() < RETIRE_AFTER);
-            state.idle.pop()
-        };
-        match idle {
-            Some((conn, _)) => Ok(self.wrap(conn)),
-            None => self.new_session().await,
-        }
+        self.reuse_or_connect(Mode::Autocommit).await
+    }
+
+    /// A session whose statements are one transaction. Dropping it before `commit` rolls that back.
+    pub(super) async fn transaction(self: &Arc<Self>) -> Result<Session> {
+        let mut session = self.reuse_or_connect(Mode::Transactions).await?;
+        session.in_transaction = true;
+        Ok(session)
     }
 
     pub(super) async fn new_session(self: &Arc<Self>) -> Result<Session> {
-        let mut session = self.wrap(self.within(CONNECT_TIMEOUT, self.address.connect()).await?);
-        session.execute(SESSION_SETUP).await?;
+        self.connect(Mode::Autocommit).await
+    }
+
+    async fn reuse_or_connect(self: &Arc<Self>, mode: Mode) -> Result<Session> {
+        let idle = {
+            let idle = &mut self.state.lock().idle[mode as usize];
+            idle.retain(|(_, since)| since.elapsed() < RETIRE_AFTER);
+            idle.pop()
+        };
+        match idle {
+            Some((conn, _)) => Ok(self.wrap(conn, mode)),
+            None => self.connect(mode).await,
+        }
+    }
+
+    async fn connect(self: &Arc<Self>, mode: Mode) -> Result<Session> {
+        let mut session = self.wrap(self.within(CONNECT_TIMEOUT, self.address.connect()).await?, mode);
+        session.execute(&format!("{SESSION_SETUP}, autocommit = {}", mode as u8)).await?;
         session.check_server().await?;
         let mut state = self.state.lock();
-        // Connections that keep failing must not keep lapsed rows waiting for ever, so a pause follows each grace.
         if std::mem::take(&mut state.is_down)
-            && state.recovered_at.is_none_or(|at| at.elapsed() > SETTLE_GRACE + RETIRE_AFTER)
+            && state.recovered_at.is_none_or(|at| at.elapsed() > SETTLE_GRACE + BETWEEN_GRACES)
         {
             state.recovered_at = Some(Instant::now());
         }
         Ok(session)
     }
 
-    /// Connects once, to see that it can.
+    /// Checks the server on the two connections that a claim and its load use, and so keeps those open.
     pub async fn ping(self: &Arc<Self>) -> Result<()> {
-        self.session().await?.check_server().await
+        let ping = async |mode| self.reuse_or_connect(mode).await?.check_server().await;
+        tokio::try_join!(ping(Mode::Transactions), ping(Mode::Autocommit)).map(drop)
     }
 
     /// The database's clock, as last read.
@@ -102,9 +126,10 @@ impl Pool {
         self.state.lock().recovered_at.is_some_and(|at| at.elapsed() < SETTLE_GRACE)
     }
 
-    fn wrap(self: &Arc<Self>, conn: Conn) -> Session {
+    fn wrap(self: &Arc<Self>, conn: Conn, mode: Mode) -> Session {
         Session {
             conn: Some(conn),
+            mode,
             pool: self.clone(),
             timeout: self.timeout,
             failovers: self.failovers(),
@@ -127,7 +152,7 @@ impl Pool {
     fn failed(&self, error: Error) -> Error {
         if error.is_temporary() {
             let mut state = self.state.lock();
-            state.idle.clear();
+            state.idle = Default::default();
             state.is_down = true;
             state.failovers += u64::from(matches!(error, Error::ReadOnly));
         }
@@ -138,6 +163,7 @@ impl Pool {
 pub(super) struct Session {
     /// Absent while a statement runs, and so for good if that fails or is abandoned.
     conn: Option<Conn>,
+    mode: Mode,
     pool: Arc<Pool>,
     timeout: Duration,
     failovers: u64,
@@ -194,18 +220,12 @@ impl Session {
         Ok(self.conn.as_ref().map_or(0, Conn::affected_rows))
     }
 
-    /// Starts a transaction with `sql`. Dropping the session before `commit` rolls it back.
-    pub async fn begin(&mut self, sql: &str) -> Result<Vec<Cells>> {
-        self.in_transaction = true;
-        self.rows(&format!("BEGIN; {sql}")).await
-    }
-
     /// Runs `statements`, each ended by a semicolon, and commits in the same round trip.
-    pub async fn commit(&mut self, statements: &str) -> Result<()> {
+    pub async fn commit(self, statements: &str) -> Result<()> {
         self.commit_then(statements, "").await
     }
 
-    pub async fn commit_then(&mut self, statements: &str, afterwards: &str) -> Result<()> {
+    pub async fn commit_then(mut self, statements: &str, afterwards: &str) -> Result<()> {
         self.execute(&format!("{statements}COMMIT;{afterwards}")).await?;
         self.in_transaction = false;
         Ok(())
@@ -258,7 +278,7 @@ impl Drop for Session {
     fn drop(&mut self) {
         let mut state = self.pool.state.lock();
         if let Some(conn) = self.conn.take().filter(|_| !self.in_transaction && self.failovers == state.failovers) {
-            state.idle.push((conn, self.last_used));
+            state.idle[self.mode as usize].push((conn, self.last_used));
         }
     }
 }

@@ -77,10 +77,10 @@ impl Store {
         let select = |ids: &[RowId], condition: &str| {
             format!("SELECT {id} FROM {} WHERE {id} IN ({}) AND {condition}", table.by_id(), id_list(ids))
         };
-        let mut session = self.pool.session().await?;
+        let mut session = self.pool.transaction().await?;
         let mut lock_parents = vec!["TRUE".to_owned()];
         lock_parents.extend(parents.iter().map(|parent| parent.is_locked(&table, &session)));
-        let guarded = session.begin(&select(ids, &lock_parents.join(" AND "))).await.map_err(|error| {
+        let guarded = session.rows(&select(ids, &lock_parents.join(" AND "))).await.map_err(|error| {
             error.explain(|error| {
                 format!("cannot lock the rows' parents: {error}; `outbox-relay doctor` prints the GRANT")
             })

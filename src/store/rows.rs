@@ -1,17 +1,20 @@
 //! Reads rows' state columns, and writes changes to many rows in few statements.
 
-use std::fmt::Write;
+use std::{collections::HashSet, fmt::Write};
 
 use chrono::{NaiveDateTime, TimeDelta};
 
 use super::{
     Error, Result,
+    pool::Session,
     sql::{Cells, id_list, id_literal, literal},
     table::Table,
 };
 use crate::row::{Change, OrderingKey, Row, RowId, Status, Time};
 
 const SHORTEST_RANGE: usize = 8;
+/// The server tries a CASE's branches one by one for each row, so its cost grows with the square of this.
+const LONGEST_CASE: usize = 100;
 
 /// A change to a locked row, and the `updated_at` to write with it.
 pub(super) struct RowWrite<'a> {
@@ -110,52 +113,65 @@ impl Table {
         format!("({} IN ({}){ranges})", self.id, id_list(singles))
     }
 
+    /// Which of these rows exist. SKIP LOCKED does not tell a locked row from a deleted one.
+    pub async fn existing(&self, session: &mut Session, ids: Vec<&RowId>) -> Result<HashSet<RowId>> {
+        if ids.is_empty() {
+            return Ok(HashSet::new());
+        }
+        let sql = format!("SELECT {} FROM {} WHERE {}", self.id, self.by_id(), self.has_id(ids));
+        session.rows(&sql).await?.into_iter().map(|mut cells| self.read_id(&mut cells)).collect()
+    }
+
+    pub fn write<'a>(&self, row: &'a Row, change: &'a Change, now: Time) -> RowWrite<'a> {
+        RowWrite { id: &row.id, change, stamp: self.updated_at.stamp(row.updated_at, now) }
+    }
+
     /// UPDATE statements, each ended by a semicolon, for rows that the transaction has locked.
-    pub fn updates(&self, writes: &[RowWrite<'_>]) -> String {
+    pub fn updates(&self, mut writes: Vec<RowWrite<'_>>) -> String {
+        let shape = |RowWrite { change, .. }: &RowWrite<'_>| {
+            (change.status as u8, change.retry_count, change.next_retry_at.is_some())
+        };
+        writes.sort_by_key(shape);
         let mut sql = String::new();
-        for (status, moves) in Status::ALL.into_iter().flat_map(|status| [(status, false), (status, true)]) {
-            let alike =
-                |write: &&RowWrite<'_>| write.change.status == status && write.change.next_retry_at.is_some() == moves;
-            let group: Vec<_> = writes.iter().filter(alike).collect();
-            if group.is_empty() {
-                continue;
-            }
-            let mut assignments = vec![
-                self.is(status),
-                self.assign(
-                    &self.retry_count,
-                    &group,
-                    |write| write.change.retry_count,
-                    |count| count.min(self.most_retries).to_string(),
-                ),
-                self.assign(
-                    &self.last_error,
-                    &group,
-                    |write| write.change.last_error.as_deref(),
-                    |text| self.error_literal(text),
-                ),
-                self.assign(&self.updated_at.name, &group, |write| write.stamp, |stamp| self.updated_at.literal(stamp)),
-            ];
-            if moves {
-                let next = &self.next_retry_at;
-                let due = |write: &RowWrite<'_>| next.ceiling(write.change.next_retry_at.unwrap_or(write.stamp));
-                assignments.push(self.assign(&next.name, &group, due, |due| next.literal(due)));
-            }
-            let rows = self.has_id(group.iter().map(|write| write.id));
-            let _ = write!(sql, "UPDATE {} SET {} WHERE {rows};", self.by_id(), assignments.join(", "));
+        for group in writes.chunk_by(|a, b| shape(a) == shape(b)) {
+            let is_uniform = group.iter().all(|write| (write.change, write.stamp) == (group[0].change, group[0].stamp));
+            sql.extend(group.chunks(if is_uniform { group.len() } else { LONGEST_CASE }).map(|rows| self.update(rows)));
         }
         sql
+    }
+
+    /// For rows that get the same status and count, and all or none a new due time.
+    fn update(&self, group: &[RowWrite<'_>]) -> String {
+        let Change { status, retry_count, next_retry_at, .. } = group[0].change;
+        let mut assignments = vec![
+            self.is(*status),
+            format!("{} = {}", self.retry_count, self.most_retries.min(*retry_count)),
+            self.assign(
+                &self.last_error,
+                group,
+                |write| write.change.last_error.as_deref(),
+                |text| self.error_literal(text),
+            ),
+            self.assign(&self.updated_at.name, group, |write| write.stamp, |stamp| self.updated_at.literal(stamp)),
+        ];
+        if next_retry_at.is_some() {
+            let next = &self.next_retry_at;
+            let due = |write: &RowWrite<'_>| next.ceiling(write.change.next_retry_at.unwrap_or(write.stamp));
+            assignments.push(self.assign(&next.name, group, due, |due| next.literal(due)));
+        }
+        let rows = self.has_id(group.iter().map(|write| write.id));
+        format!("UPDATE {} SET {} WHERE {rows};", self.by_id(), assignments.join(", "))
     }
 
     /// `column = value`, with a CASE for the rows whose value differs from the first row's.
     fn assign<'a, T: PartialEq + Copy>(
         &self,
         column: &str,
-        group: &[&RowWrite<'a>],
+        group: &[RowWrite<'a>],
         value: impl Fn(&RowWrite<'a>) -> T,
         to_sql: impl Fn(T) -> String,
     ) -> String {
-        let usual = value(group[0]);
+        let usual = value(&group[0]);
         let mut exceptions = String::new();
         for write in group.iter().filter(|write| value(write) != usual) {
             let _ = write!(exceptions, " WHEN {} THEN {}", id_literal(write.id), to_sql(value(write)));

@@ -1,8 +1,8 @@
 //! Writes results, but only to rows that are still as their claim left them.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashMap;
 
-use super::{Claimed, Error, Result, Store, rows::RowWrite, sql::id_list};
+use super::{Claimed, Error, Result, Store, rows::RowWrite};
 use crate::row::{Change, Status};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -21,13 +21,13 @@ impl Store {
         let (id, by_id) = (&table.id, table.by_id());
         let wanted = table.has_id(results.iter().map(|(claimed, _)| &claimed.row.id));
         // A refused login is no fault of these results, so they are kept.
-        let mut session = self.pool.session().await.map_err(|error| Error::Unavailable(error.to_string()))?;
+        let mut session = self.pool.transaction().await.map_err(|error| Error::Unavailable(error.to_string()))?;
         let sql = format!(
             "SELECT {id}, {}, {}, {} FROM {by_id} WHERE {wanted} FOR UPDATE SKIP LOCKED",
             table.status, table.retry_count, table.updated_at
         );
         let mut locked = HashMap::with_capacity(results.len());
-        for mut cells in session.begin(&sql).await? {
+        for mut cells in session.rows(&sql).await? {
             locked.insert(table.read_id(&mut cells)?, (table.read_status(&mut cells), cells.number(), cells.wall()));
         }
 
@@ -55,19 +55,13 @@ impl Store {
             });
         }
 
-        // SKIP LOCKED does not tell a locked row from a deleted one.
-        let mut skipped: Vec<_> =
-            results.iter().zip(&mut states).filter(|(_, state)| **state == Settled::Locked).collect();
-        if !skipped.is_empty() {
-            let ids = id_list(skipped.iter().map(|((claimed, _), _)| &claimed.row.id));
-            let rows = session.rows(&format!("SELECT {id} FROM {by_id} WHERE {id} IN ({ids})")).await?;
-            let existing =
-                rows.into_iter().map(|mut cells| table.read_id(&mut cells)).collect::<Result<HashSet<_>>>()?;
-            for (_, state) in skipped.iter_mut().filter(|((claimed, _), _)| !existing.contains(&claimed.row.id)) {
-                **state = Settled::Stale;
-            }
+        let ids = results.iter().map(|(claimed, _)| &claimed.row.id);
+        let skipped: Vec<_> = ids.zip(&mut states).filter(|(_, state)| **state == Settled::Locked).collect();
+        let existing = table.existing(&mut session, skipped.iter().map(|(id, _)| *id).collect()).await?;
+        for (_, state) in skipped.into_iter().filter(|(id, _)| !existing.contains(id)) {
+            *state = Settled::Stale;
         }
-        session.commit(&table.updates(&writes)).await?;
+        session.commit(&table.updates(writes)).await?;
         Ok(states)
     }
 }

@@ -98,6 +98,7 @@ impl Table {
         let next_retry_at = fit.writable("next_retry_at", &names.next_retry_at)?;
         let due_order: Vec<_> = [Some(status), destination, Some(next_retry_at)].into_iter().flatten().collect();
         let created_at = schema.column("created_at", &names.created_at)?;
+        let by_status_and_age = schema.index_on(&[status, created_at], id);
         let optional_time = |key, name: &Option<String>| name.as_ref().map(|name| fit.time(key, name)).transpose();
 
         Ok(Self {
@@ -124,8 +125,8 @@ impl Table {
                 .map(|key| fit.ordering(key, names.key_leased.as_deref(), status, id))
                 .transpose()?,
             due_index: fit.index(&due_order, id, "a poll would lock every row")?,
-            purge_index: schema.index_on(&[status, created_at], id).or_else(|| schema.index_on(&[created_at], id)),
-            purge_index_has_status: schema.index_on(&[status, created_at], id).is_some(),
+            purge_index_has_status: by_status_and_age.is_some(),
+            purge_index: by_status_and_age.or_else(|| schema.index_on(&[created_at], id)),
         })
     }
 

@@ -46,7 +46,7 @@ mutate "the claim's lock" src/store/claim.rs \
     pushes_survive_a_round_of_faults "a row was claimed during another claim's lease"
 
 mutate "the check of the ordering key" src/store/ordering.rs \
-    'if state.busy || state.first.as_ref() != Some(&row.id)' 'if false' \
+    'if state.busy || state.first != row.id' 'if false' \
     order_per_key_survives_a_round_of_faults 'a request came after that of a higher id'
 
 echo "The checker caught every mutation."
