@@ -58,6 +58,8 @@ pub(super) struct Ordering {
     pub index: String,
     /// An indexed column that is true while a row with a key is claimed and unsettled.
     pub leased: Option<String>,
+    /// Any BLOB, TEXT or JSON column.
+    pub blob: Option<String>,
 }
 
 impl Table {
@@ -223,7 +225,8 @@ impl Fitter<'_> {
             Some(index) => index,
             None => self.index(&order, id, "finding a key's first row would read every row")?,
         };
-        Ok(Ordering { key: key.quoted(), index, leased: leased.map(Column::quoted) })
+        let blob = self.schema.columns.iter().find(|column| column.is_blob());
+        Ok(Ordering { key: key.quoted(), index, leased: leased.map(Column::quoted), blob: blob.map(Column::quoted) })
     }
 
     fn index(&self, columns: &[&Column], id: &Column, harm: &str) -> Result<String> {

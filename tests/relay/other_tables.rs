@@ -171,6 +171,33 @@ async fn an_applications_table_can_order_schedule_expire_and_route() {
 }
 
 #[tokio::test]
+async fn rows_go_in_order_under_any_type_of_key() {
+    let cases = [
+        ("BIGINT", "9007199254740992", "9007199254740993"),
+        ("BINARY(3)", "x'ff0027'", "x'ff5c'"),
+        ("CHAR(4) CHARSET latin1", "'é'", "'ø'"),
+        ("VARCHAR(9) CHARSET utf8mb4 COLLATE utf8mb4_bin", "'키'", "'it''s'"),
+    ];
+    let in_order = async |(key_type, one, other): (&str, &str, &str)| {
+        let alterations = format!("MODIFY id VARCHAR(9) NOT NULL, ADD account {key_type}, ADD KEY (status, account)");
+        let (outbox, command) = table_with(&alterations).await;
+        fail_once(&outbox);
+        let _relay = command.set("outbox.columns.ordering_key", "account").start().await;
+
+        // By the ids' collation, 'a' comes before 'B'.
+        let rows = format!(
+            "('c', 'c', {one}), ('B', 'B', {one}), ('a', 'a', {one}), ('y', 'y', {other}), ('z', 'z', {other})"
+        );
+        outbox.db.execute(&format!("INSERT INTO outbox (id, payload, account) VALUES {rows}")).await;
+
+        outbox.wait_for_count("status = 'SENT'", 5).await;
+        let (ones, others): (Vec<_>, Vec<_>) = outbox.bodies().into_iter().partition(|body| **body < *"y");
+        assert_eq!([ones.concat(), others.concat()], ["aaBBcc", "yyzz"], "{key_type}");
+    };
+    join_all(cases.map(in_order)).await;
+}
+
+#[tokio::test]
 async fn a_table_that_cannot_work_is_refused_with_the_reason() {
     let cases = [
         ("RENAME TO other", None, "check outbox.table"),
