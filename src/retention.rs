@@ -55,59 +55,50 @@ pub fn overdue(store: &Store, config: &Retention) -> [Walk; 3] {
 
 /// One run. `deleted` hears of each batch once it is committed.
 pub async fn purge(store: &Store, config: &Retention, deleted: impl FnMut(Status, usize)) -> store::Result<Ending> {
-    let batches_left = if config.max_batches == 0 { usize::MAX } else { config.max_batches };
-    let mut run = Run { store, config, parents: store.parents().await?, batches_left, deleted };
-    let (mut rows, mut receipts) = (run.pass().await?, purge_receipts(store, config, batches_left).await?);
-    for _ in 1..PASSES {
-        if [rows, receipts].contains(&Ending::Locked) {
-            tokio::time::sleep(BETWEEN_PASSES).await;
-            (rows, receipts) = (run.pass().await?, purge_receipts(store, config, batches_left).await?);
+    let cap = Batches { left: if config.max_batches == 0 { usize::MAX } else { config.max_batches } };
+    let mut run = Run { store, config, parents: store.parents().await?, of_rows: cap, of_receipts: cap, deleted };
+    let mut passes = 1;
+    loop {
+        let (rows, receipts) = (run.rows().await?, run.receipts().await?);
+        if passes == PASSES || ![rows, receipts].contains(&Ending::Locked) {
+            return Ok(if rows == Ending::Complete { receipts } else { rows });
         }
+        passes += 1;
+        tokio::time::sleep(BETWEEN_PASSES).await;
     }
-    Ok(if rows == Ending::Complete { receipts } else { rows })
 }
 
-/// A receipt outlasts its row, which would otherwise look unconfirmed, and the time in which it could come again.
-async fn purge_receipts(store: &Store, config: &Retention, mut batches: usize) -> store::Result<Ending> {
-    let Some(acks) = &config.acks else { return Ok(Ending::Complete) };
-    let mut before = store.now() - *config.sent.max(acks.max_age);
-    if let Some(oldest_left) = store.next_ids(&mut store.past_retention(Status::Sent, *config.sent), 1).await?.pop() {
-        before = store.find(&oldest_left).await?.map_or(before, |row| row.created_at.min(before));
-    }
-    let table = store.receipts(acks);
-    let (mut last, mut deleted, mut ending) = (None, 0, Ending::Complete);
-    loop {
-        let mut receipts = table.sent_before(before, last.as_ref(), config.batch_size.get()).await?;
-        if receipts.is_empty() {
-            break;
-        }
-        if batches == 0 {
-            ending = Ending::Capped;
-            break;
+#[derive(Clone, Copy)]
+struct Batches {
+    left: usize,
+}
+
+impl Batches {
+    /// Runs `delete` and rests, or returns `None` at the cap. A batch that deletes nothing is not counted.
+    async fn spend(&mut self, delete: impl Future<Output = store::Result<usize>>) -> store::Result<Option<usize>> {
+        if self.left == 0 {
+            return Ok(None);
         }
         let began = Instant::now();
-        let count = table.delete(&receipts).await?;
-        if count < receipts.len() {
-            ending = Ending::Locked;
-        }
-        (last, deleted, batches) = (receipts.pop(), deleted + count, batches - 1);
+        let count = delete.await?;
+        self.left -= usize::from(count > 0);
         tokio::time::sleep(began.elapsed() / REST_DIVISOR).await;
+        Ok(Some(count))
     }
-    tracing::info!(receipts = deleted, "deleted old receipts");
-    Ok(ending)
 }
 
 struct Run<'a, F> {
     store: &'a Store,
     config: &'a Retention,
     parents: Vec<Parent>,
-    batches_left: usize,
+    of_rows: Batches,
+    of_receipts: Batches,
     deleted: F,
 }
 
 impl<F: FnMut(Status, usize)> Run<'_, F> {
     /// The statuses take turns, so that under a cap the sent rows do not keep the others for ever.
-    async fn pass(&mut self) -> store::Result<Ending> {
+    async fn rows(&mut self) -> store::Result<Ending> {
         let mut walks = VecDeque::from(overdue(self.store, self.config));
         let mut ending = Ending::Complete;
         while let Some(mut walk) = walks.pop_front() {
@@ -115,19 +106,44 @@ impl<F: FnMut(Status, usize)> Run<'_, F> {
             if ids.is_empty() {
                 continue;
             }
-            if self.batches_left == 0 {
+            let Some(count) = self.of_rows.spend(self.store.delete(&walk, &ids, &self.parents)).await? else {
                 return Ok(Ending::Capped);
-            }
-            let began = Instant::now();
-            let count = self.store.delete(&walk, &ids, &self.parents).await?;
+            };
             (self.deleted)(walk.status, count);
-            self.batches_left -= usize::from(count > 0);
             if count < ids.len() {
                 ending = Ending::Locked;
             }
             walks.push_back(walk);
-            tokio::time::sleep(began.elapsed() / REST_DIVISOR).await;
         }
+        Ok(ending)
+    }
+
+    /// A receipt outlasts its row, which would otherwise look unconfirmed, and the time in which it could come again.
+    async fn receipts(&mut self) -> store::Result<Ending> {
+        let Self { store, config, .. } = *self;
+        let Some(acks) = &config.acks else { return Ok(Ending::Complete) };
+        let mut before = store.now() - *config.sent.max(acks.max_age);
+        if let Some(oldest_left) = store.next_ids(&mut store.past_retention(Status::Sent, *config.sent), 1).await?.pop()
+        {
+            before = store.find(&oldest_left).await?.map_or(before, |row| row.created_at.min(before));
+        }
+        let table = store.receipts(acks);
+        let (mut last, mut deleted, mut ending) = (None, 0, Ending::Complete);
+        loop {
+            let mut receipts = table.sent_before(before, last.as_ref(), config.batch_size.get()).await?;
+            if receipts.is_empty() {
+                break;
+            }
+            let Some(count) = self.of_receipts.spend(table.delete(&receipts)).await? else {
+                ending = Ending::Capped;
+                break;
+            };
+            if count < receipts.len() {
+                ending = Ending::Locked;
+            }
+            (last, deleted) = (receipts.pop(), deleted + count);
+        }
+        tracing::info!(receipts = deleted, "deleted old receipts");
         Ok(ending)
     }
 }

@@ -5,7 +5,7 @@ use std::num::NonZeroU32;
 use governor::{DefaultDirectRateLimiter, Quota, RateLimiter};
 use tokio::sync::Mutex;
 
-/// Rows in one claim. Larger batches hardly cost MySQL less, and make a new row wait longer behind one.
+/// Rows in one claim. A larger batch spreads its commit over more rows, but makes a new row wait longer behind it.
 const LARGEST_BATCH: usize = 1000;
 
 pub struct Rate {

@@ -316,6 +316,21 @@ async fn retention_deletes_a_receipt_after_its_row_and_after_it_could_come_again
 }
 
 #[tokio::test]
+async fn a_purge_that_goes_round_again_for_a_locked_row_keeps_to_its_cap_on_receipts() {
+    let setting = Setting::new().await;
+    setting.add_history(20, 10, "TRUE").await;
+    setting.outbox.db.execute("DELETE FROM outbox").await;
+    setting.add_history(1, 8, "TRUE").await;
+    let mut holder = setting.outbox.db.conn().await;
+    holder.query_drop("BEGIN; SELECT id FROM outbox FOR UPDATE").await.unwrap();
+
+    let purge = setting.command.clone().set("retention.batch_size", 5).output(&["purge", "--max-batches", "1"]).await;
+
+    assert!(purge.stderr.contains("other transactions hold them"), "{purge:?}");
+    assert_eq!(setting.recorded().await, 16);
+}
+
+#[tokio::test]
 async fn a_configuration_that_cannot_work_is_refused_with_the_fix() {
     let setting = Setting::new().await;
     let taken = std::net::TcpListener::bind("127.0.0.1:0").unwrap();

@@ -6,7 +6,7 @@ use mysql_async::prelude::Queryable;
 use testkit::{Mysql, Push, Relay, Reply, Stack, Status, eventually};
 
 use crate::{
-    probes::assert_fast_path,
+    probes::{assert_fast_path, let_sweeps_end, without_polling},
     support::{locking, quick_retries, stack, stack_on},
 };
 
@@ -17,9 +17,8 @@ async fn wait_for_sent(relay: &Relay, trigger: &str, count: f64) {
 
 /// A relay that is past the sweeps that follow a connect, so that only the binlog brings it new rows.
 async fn without_polls(stack: &Stack) -> Relay {
-    let relay = stack.relay().set("poller.interval", "10m").start().await;
-    // Their end has no outward sign. They stop two seconds after the connect.
-    tokio::time::sleep(Duration::from_millis(2500)).await;
+    let relay = without_polling(stack).start().await;
+    let_sweeps_end().await;
     relay
 }
 
