@@ -147,7 +147,8 @@ impl Gate {
             Ok(()) | Err((Fault::Permanent | Fault::DeadToken | Fault::Recipient, _)) => self.answered(started),
             Err((Fault::Destination, failure)) => self.pause(&mut self.state.lock(), started, failure),
             Err((Fault::Transient | Fault::Unproven, failure)) => {
-                if self.is_outage(started, recipient, failure).await {
+                // Boxed, so that every attempt does not carry this step's timer.
+                if Box::pin(self.is_outage(started, recipient, failure)).await {
                     return outcome.map_err(|failure| failure.blame(Fault::Destination));
                 }
             }

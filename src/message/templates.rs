@@ -217,7 +217,8 @@ impl Templates {
                     })?
                 }
             };
-            let text = if field.single_line { text.replace("\r\n", " ").replace(['\r', '\n'], " ") } else { text };
+            let has_breaks = field.single_line && text.contains(['\r', '\n']);
+            let text = if has_breaks { text.replace("\r\n", " ").replace(['\r', '\n'], " ") } else { text };
             Ok((field.name.as_str().into(), text))
         };
         fields.iter().map(render).collect()

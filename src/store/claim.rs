@@ -24,8 +24,8 @@ pub enum Selection<'a> {
 /// A row under this relay's lease. Only it can be settled.
 #[derive(Debug)]
 pub struct Claimed {
-    /// As it was before the claim.
-    pub row: Row,
+    /// As it was before the claim. Boxed, because each step of an attempt would otherwise copy it.
+    pub row: Box<Row>,
     /// `retry_count` and `updated_at` as the claim wrote them.
     pub(super) fence: (u32, Time),
     moment: Moment,
@@ -157,7 +157,8 @@ impl Store {
             .map(|lease| (lease.change.retry_count.min(table.most_retries), lease.stamp))
             .collect();
         let statements = table.updates(writes);
-        outcome.claimed = sendable.into_iter().zip(fences).map(|(row, fence)| Claimed { row, fence, moment }).collect();
+        outcome.claimed =
+            sendable.into_iter().zip(fences).map(|(row, fence)| Claimed { row: row.into(), fence, moment }).collect();
         Ok(Claim { session, statements, holds_keys, outcome })
     }
 

@@ -84,6 +84,8 @@ impl Http {
         builder
             .timer(TokioTimer::new())
             .pool_timer(TokioTimer::new())
+            // One buffer costs the kernel less than a head and a body apart.
+            .http1_writev(false)
             .http2_only(is_tls && protocol == Protocol::Http2);
         // A silent connection would otherwise time out every request put on it.
         builder.http2_keep_alive_interval(Duration::from_secs(5)).http2_keep_alive_timeout(Duration::from_secs(5));
