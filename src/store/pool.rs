@@ -16,12 +16,14 @@ use super::{Address, Error, Result, clock::Clock, sql::Cells};
 use crate::row::Time;
 
 /// Nothing may depend on the server's defaults. The short timeouts make a frozen relay lose its locks.
+/// MariaDB would turn a long list of ids into a join, which may read the whole table.
 const SESSION_SETUP: &str = "SET NAMES utf8mb4; \
     SET SESSION TRANSACTION ISOLATION LEVEL READ COMMITTED; \
     SET time_zone = '+00:00', sql_mode = 'NO_ENGINE_SUBSTITUTION', completion_type = 0, \
         sql_safe_updates = 0, sql_big_selects = 1, sql_select_limit = 18446744073709551615, \
         wait_timeout = 5, net_read_timeout = 5, net_write_timeout = 5, \
-        innodb_lock_wait_timeout = 1, lock_wait_timeout = 5";
+        innodb_lock_wait_timeout = 1, lock_wait_timeout = 5 \
+        /*M! , in_predicate_conversion_threshold = 0 */";
 /// Sooner than the session's `wait_timeout`.
 const RETIRE_AFTER: Duration = Duration::from_secs(3);
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
@@ -96,7 +98,8 @@ impl Pool {
 
     async fn connect(self: &Arc<Self>, mode: Mode) -> Result<Session> {
         let mut session = self.wrap(self.within(CONNECT_TIMEOUT, self.address.connect()).await?, mode);
-        session.execute(&format!("{SESSION_SETUP}, autocommit = {}", mode as u8)).await?;
+        // `init_connect` may have left a transaction open.
+        session.execute(&format!("{SESSION_SETUP}, autocommit = {}; COMMIT", mode as u8)).await?;
         session.check_server().await?;
         let mut state = self.state.lock();
         if std::mem::take(&mut state.is_down)

@@ -105,6 +105,16 @@ async fn an_open_claim_locks_only_its_own_batch_and_blocks_no_insert() {
 }
 
 #[tokio::test]
+async fn an_open_claim_of_a_thousand_scattered_ids_locks_no_other_row() {
+    let (_db, store, ids) = with_due_rows(1500).await;
+    let (others, scattered): (Vec<_>, Vec<_>) = ids.iter().partition(|id| *id % 3 == 0);
+
+    let _open = store.claim(Selection::Ids(&row_ids(&scattered)), 1000, |_| Newness::Unknown).await.unwrap();
+
+    assert_eq!(claim_ids(&store, &others).await.claimed.len(), 500);
+}
+
+#[tokio::test]
 async fn a_claim_skips_locked_rows_and_takes_them_once_they_are_free() {
     let (db, store, ids) = with_due_rows(4).await;
     let mut application = locking(&db, &outbox_row(ids[0])).await;
