@@ -20,8 +20,6 @@ use crate::{
 };
 
 const BATCH: usize = 500;
-/// Ids are read in large pages, because on some tables each page costs a sort.
-const PAGE: usize = 25_000;
 const SAMPLE: usize = 10;
 /// Before each further try of the rows that were locked or in flight.
 const WAITS_IN_MILLISECONDS: [u64; 6] = [50, 100, 200, 400, 800, 1600];
@@ -135,15 +133,8 @@ impl Choice<'_> {
     async fn gather(&mut self, store: &Store, limit: usize) -> anyhow::Result<()> {
         let bar = progress("found", None);
         for status in self.mend.statuses().iter().filter(|status| self.statuses.contains(status)) {
-            let mut walk = store.walk(*status, &self.filter).await?;
-            while self.ids.len() <= limit {
-                let page = store.next_ids(&mut walk, PAGE.min(limit + 1 - self.ids.len())).await?;
-                if page.is_empty() {
-                    break;
-                }
-                bar.inc(page.len() as u64);
-                self.ids.extend(page);
-            }
+            self.ids.extend(store.oldest(*status, &self.filter, limit + 1 - self.ids.len()).await?);
+            bar.set_position(self.ids.len() as u64);
         }
         self.more_match = self.ids.len() > limit;
         self.ids.truncate(limit);

@@ -6,6 +6,7 @@ use super::{
     Error, Pool, Result, Store,
     sql::{Cells, id_literal, literal},
     table::Table,
+    time_column::TimeColumn,
 };
 use crate::{
     config::Config,
@@ -56,11 +57,11 @@ impl Walk {
         format!("{} FORCE INDEX ({index}) WHERE {} AND {}", table.name, self.condition, self.place(table))
     }
 
-    fn select(&self, table: &Table, direction: &str, limit: usize) -> String {
+    fn select(&self, table: &Table, columns: &str, direction: &str, limit: usize) -> String {
         let Table { id, created_at, .. } = table;
         let by_age = if self.index.is_some() { format!("{created_at} {direction}, ") } else { String::new() };
-        let (columns, rows) = (table.row_columns(), self.rows(table));
-        format!("SELECT {created_at}, {columns} FROM {rows} ORDER BY {by_age}{id} {direction} LIMIT {limit}")
+        let rows = self.rows(table);
+        format!("SELECT {columns} FROM {rows} ORDER BY {by_age}{id} {direction} LIMIT {limit}")
     }
 }
 
@@ -72,6 +73,17 @@ impl Table {
     /// As [`Cause::of`].
     fn has_cause(&self, cause: Cause) -> String {
         format!("(SUBSTRING_INDEX(SUBSTRING_INDEX({}, ':', 1), ' ', 1) <=> '{cause}')", self.last_error)
+    }
+
+    /// No index has `deliver_at`, and there are too many sent rows to read them all.
+    fn age_by_deliver_at(&self, status: Status) -> Option<&TimeColumn> {
+        self.deliver_at.as_ref().filter(|_| status != Status::Sent)
+    }
+
+    /// Along an index that starts with the status. The due index does, but leaves the sorting to the server.
+    fn walk_within(&self, status: Status, filter: &Filter) -> Walk {
+        let by_age = self.purge_index.as_ref().filter(|_| self.purge_index_has_status);
+        Walk::new(status, self.matches(status, filter), Some(by_age.unwrap_or(&self.due_index).clone()))
     }
 
     pub(super) fn matches(&self, status: Status, filter: &Filter) -> String {
@@ -87,8 +99,7 @@ impl Table {
         }
         if let Some(time) = filter.since {
             let created = format!("{created_at} >= {}", created_at.literal(time));
-            // No index has `deliver_at`, and there are too many sent rows to read them all.
-            parts.push(match self.deliver_at.as_ref().filter(|_| status != Status::Sent) {
+            parts.push(match self.age_by_deliver_at(status) {
                 Some(at) => format!("({created} OR {at} >= {})", at.literal(time)),
                 None => created,
             });
@@ -142,12 +153,19 @@ impl Store {
         Ok(self.pool.session().await?.patient().row(&sql).await?.number().unwrap_or(0))
     }
 
-    pub async fn walk(&self, status: Status, filter: &Filter) -> Result<Walk> {
+    /// The ids of up to `limit` rows, oldest first. It reads no row of another status.
+    pub async fn oldest(&self, status: Status, filter: &Filter, limit: usize) -> Result<Vec<RowId>> {
+        self.next_ids(&mut self.table().walk_within(status, filter), limit).await
+    }
+
+    /// For the newest rows. Going by age alone soon finds those of a common status, if the filter lets it stop.
+    async fn walk_back(&self, status: Status, filter: &Filter) -> Result<Walk> {
         let table = self.table();
-        // The due index starts with the status, so it finds a rare one without reading the others' rows.
-        let is_rare = !table.purge_index_has_status && self.count(status).await? < COUNT_LIMIT;
-        let index = if is_rare { Some(table.due_index.clone()) } else { table.purge_index.clone() };
-        Ok(Walk::new(status, table.matches(status, filter), index))
+        let may_read_all = filter.since.is_some() && table.age_by_deliver_at(status).is_some();
+        if table.purge_index_has_status || may_read_all || self.count(status).await? < COUNT_LIMIT {
+            return Ok(table.walk_within(status, filter));
+        }
+        Ok(Walk::new(status, table.matches(status, filter), table.purge_index.clone()))
     }
 
     /// The next rows, oldest first. Empty at the end.
@@ -156,12 +174,16 @@ impl Store {
             return Ok(Vec::new());
         }
         let table = self.table();
-        let mut ids = Vec::new();
-        for mut cells in self.pool.session().await?.patient().rows(&walk.select(&table, "ASC", limit)).await? {
-            let (created_at, id) = (cells.bytes(), table.read_id(&mut cells)?);
-            walk.after = Some((created_at, id.clone()));
-            ids.push(id);
-        }
+        let sql = walk.select(&table, &format!("{}, {}", table.created_at, table.id), "ASC", limit);
+        let (mut ids, mut last_created) = (Vec::new(), None);
+        let read = |row| {
+            let mut cells = Cells::from(row);
+            last_created = cells.bytes();
+            ids.push(table.read_id(&mut cells));
+        };
+        self.pool.session().await?.patient().each_row(&sql, read).await?;
+        let ids = ids.into_iter().collect::<Result<Vec<_>>>()?;
+        walk.after = ids.last().map(|id| (last_created, id.clone()));
         walk.is_finished = ids.len() < limit;
         Ok(ids)
     }
@@ -170,9 +192,8 @@ impl Store {
     pub async fn newest(&self, statuses: &[Status], filter: &Filter, limit: usize) -> Result<Vec<Row>> {
         let (table, mut rows) = (self.table(), Vec::new());
         for status in Status::ALL.into_iter().filter(|status| statuses.contains(status)) {
-            let sql = self.walk(status, filter).await?.select(&table, "DESC", limit);
+            let sql = self.walk_back(status, filter).await?.select(&table, &table.row_columns(), "DESC", limit);
             for mut cells in self.pool.session().await?.patient().rows(&sql).await? {
-                let _place = cells.bytes();
                 rows.push(table.read_found(&mut cells, self.now())?);
             }
             rows.sort_by_cached_key(|row| Reverse((row.created_at, row.id.clone())));
