@@ -185,7 +185,10 @@ impl Dispatcher {
         let ids: Vec<_> = hints.iter().map(|hint| hint.id.clone()).collect();
         let commits = hints.iter().filter_map(|hint| Some((&hint.id, hint.committed_at?))).collect();
         let outcome = self.dispatch(Selection::Ids(&ids), room, newness, &commits).await?;
-        let seen: HashSet<_> = outcome.seen.iter().filter(|id| !outcome.contended.contains(id)).collect();
+        let mut seen: HashSet<_> = outcome.seen.iter().collect();
+        for id in &outcome.contended {
+            seen.remove(id);
+        }
         hints.retain(|hint| !seen.contains(&hint.id));
         Ok(hints)
     }

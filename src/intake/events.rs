@@ -80,11 +80,11 @@ impl<'a> Reader<'a> {
         context.metrics.heard_from_binlog(between(self.committed_at, context.store.now()));
     }
 
-    /// Any statement may have added rows: an INSERT logged as text, an XA COMMIT, a table being swapped in.
+    /// Any other statement may have added rows: an INSERT logged as text, an XA COMMIT, a table being swapped in.
     fn read_statement(&self, event: &Event) {
-        let is_bracket = matches!(event.read_data(), Ok(Some(EventData::QueryEvent(query))) if matches!(query.query_raw(), b"BEGIN" | b"COMMIT"));
-        if !is_bracket {
-            self.router.ring();
+        match event.read_data() {
+            Ok(Some(EventData::QueryEvent(query))) if is_transaction_control(query.query_raw()) => {}
+            _ => self.router.ring(),
         }
     }
 
@@ -115,6 +115,13 @@ impl<'a> Reader<'a> {
             _ => self.router.ring(),
         }
     }
+}
+
+/// The server logs these in its own spelling. Some ORMs set a savepoint in nearly every transaction.
+fn is_transaction_control(statement: &[u8]) -> bool {
+    matches!(statement, b"BEGIN" | b"COMMIT")
+        || statement.starts_with(b"SAVEPOINT ")
+        || statement.starts_with(b"ROLLBACK TO ")
 }
 
 fn ids(rows: &RowsEventData<'_>, table: &TableMapEvent<'_>, layout: IdLayout) -> Option<Vec<RowId>> {

@@ -46,7 +46,14 @@ pub async fn follow_keys(router: Arc<Router>, mut freed: mpsc::Receiver<Ordering
         if !keys.is_empty() {
             match store.next_of_keys(&keys).await {
                 Ok(ids) => router.hint(ids.into_iter().map(Hint::polled).collect()),
-                Err(_) => keys_lost.store(true, Relaxed),
+                Err(error) => {
+                    keys_lost.store(true, Relaxed);
+                    // No poll looks at blocked rows, so none would notice that the table has changed.
+                    if !error.is_temporary() {
+                        tracing::error!(%error, "cannot look up the ordering keys");
+                        let _ = store.reinspect().await;
+                    }
+                }
             }
         }
     }

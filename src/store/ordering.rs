@@ -79,13 +79,13 @@ impl Table {
         let in_order = ordering.leased.iter().fold(key.clone(), |columns, leased| format!("{columns}, {leased}"));
         // Whatever the LIMIT, InnoDB reads up to 100 of the key's rows ahead, unless a BLOB is among the columns.
         let one_row = ordering.blob.as_ref().map_or_else(String::new, |blob| format!("AND ISNULL({blob}) < 2"));
-        let of_key = format!("{} AND {key} = relay_key", self.is(Status::Pending));
+        let of_key = format!("{} AND {key} = relay_keys.relay_key", self.is(Status::Pending));
         format!(
-            "SELECT relay_key, IFNULL(( \
-                 SELECT IF(claimed.{id} < {id}, claimed.{id}, {id}) FROM {name} FORCE INDEX ({index}) \
+            "SELECT relay_keys.relay_key, IFNULL(( \
+                 SELECT IF(relay_claimed.{id} < {id}, relay_claimed.{id}, {id}) FROM {name} FORCE INDEX ({index}) \
                  WHERE {of_key} AND {leased} = 0 {one_row} ORDER BY {in_order}, {id} LIMIT 1 \
              ), {id}), {next_retry_at}, {updated_at} \
-             FROM ({wanted}) relay_keys LEFT JOIN {name} claimed FORCE INDEX ({index}) ON {of_key} AND {leased} = 1 \
+             FROM ({wanted}) relay_keys LEFT JOIN {name} relay_claimed FORCE INDEX ({index}) ON {of_key} AND {leased} = 1 \
              ORDER BY 2"
         )
     }

@@ -131,7 +131,7 @@ impl Table {
         let shape = |RowWrite { change, .. }: &RowWrite<'_>| {
             (change.status as u8, change.retry_count, change.next_retry_at.is_some())
         };
-        writes.sort_by_key(shape);
+        writes.sort_unstable_by_key(|write| (shape(write), write.id));
         let mut sql = String::new();
         for group in writes.chunk_by(|a, b| shape(a) == shape(b)) {
             let is_uniform = group.iter().all(|write| (write.change, write.stamp) == (group[0].change, group[0].stamp));

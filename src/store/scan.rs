@@ -1,4 +1,4 @@
-//! Reads along the due index without locking. Each read costs a bounded number of rows.
+//! Reads along the due index without locking. Each read costs a bounded number of rows, and the held ones before them.
 
 use std::{collections::HashMap, time::Duration};
 

@@ -53,7 +53,7 @@ pub async fn assert_fast_path(relay: &Relay, db: &RentalDb, member: u64) {
 
 /// A connect, or a statement in the binlog, is followed by polls for up to two seconds. Nothing shows their end.
 pub async fn let_sweeps_end() {
-    tokio::time::sleep(Duration::from_millis(2200)).await;
+    tokio::time::sleep(Duration::from_millis(2500)).await;
 }
 
 /// Waits until no row is PENDING, and checks that each of these is SENT and was accepted.

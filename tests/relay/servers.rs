@@ -128,6 +128,37 @@ async fn compressed_statement_logged_and_xa_transactions_go_without_the_poller()
 }
 
 #[tokio::test]
+async fn a_savepoint_in_the_binlog_starts_no_poll() {
+    let (stack, member) = quiet_stack().await;
+    let relay = without_polling(&stack).start().await;
+    let_sweeps_end().await;
+    let unlogged = Push::to(member).write(&mut session(&stack, "SET sql_log_bin = 0").await).await.unwrap();
+
+    let mut conn = session(&stack, "BEGIN; UPDATE member SET name = 'renamed'; savepoint nested").await;
+    let id = Push::to(member).write(&mut conn).await.unwrap();
+    conn.query_drop("COMMIT").await.unwrap();
+
+    sent_before_due(&stack.db, id).await;
+    assert_fast_path(&relay, &stack.db, member).await;
+    assert!(stack.fcm.requests_for(unlogged).is_empty());
+}
+
+#[tokio::test]
+async fn a_transaction_that_init_connect_begins_is_not_kept_open() {
+    let (stack, _) = quiet_stack().await;
+    stack
+        .db
+        .execute("SET GLOBAL autocommit = 0, GLOBAL init_connect = 'DO (SELECT COUNT(*) FROM notifications)'")
+        .await;
+
+    let _relay = stack.relay().start().await;
+
+    // It waits for every transaction that has read the table.
+    let alter = "SET lock_wait_timeout = 20; ALTER TABLE notifications COMMENT 'altered'";
+    stack.db.conn().await.query_drop(alter).await.unwrap();
+}
+
+#[tokio::test]
 async fn a_server_that_logs_only_statements_is_refused_at_the_start() {
     let server = Mysql::dedicated().flag("--binlog-format=STATEMENT");
     let stack = stack_on(&server.start().await).await;
