@@ -110,7 +110,7 @@ impl Contender {
         }
     }
 
-    /// The relay's other setups have targets for their drain alone, so they get a shorter run.
+    /// The relay's other setups have targets for their drain alone.
     fn is_variant(self) -> bool {
         !matches!(self.setup(), Setup::Rental)
     }
@@ -165,7 +165,7 @@ pub async fn run(lab: &Lab, options: &Options) -> Result<()> {
 async fn measure(stage: &Stage, contender: Contender, options: &Options) -> Result<Figures> {
     let shape = Shape::default();
     let measures_latency = options.only.map_or(!contender.is_variant(), |part| part == Part::Latency);
-    for _ in 0..if contender.is_variant() { 1 } else { WARM_UP_DRAINS } {
+    for _ in 0..WARM_UP_DRAINS {
         stage.drain(options.warm_up.get().div_ceil(WARM_UP_DRAINS), shape).await;
     }
 

@@ -5,6 +5,7 @@ use std::{
     time::{Duration, Instant},
 };
 
+use futures_util::future::join_all;
 use testkit::PATIENCE;
 use tokio::time::{sleep, sleep_until};
 
@@ -40,7 +41,20 @@ impl Stage {
     /// From sending each COMMIT to its row's arrival, at 200 commits a second.
     pub async fn latency(&self, commits: u64, shape: Shape) -> Figures {
         self.wait_until_quiet().await;
-        let Commits { commit_sent, mut figures } = self.commit_steadily(commits, shape).await;
+        self.delays(self.commit_steadily(commits, shape).await).await
+    }
+
+    /// The same, while each writer makes its commits without a pause.
+    pub async fn latency_flat_out(&self, writers: usize, commits: u64) -> Figures {
+        self.wait_until_quiet().await;
+        let started = Instant::now();
+        let each = join_all((0..writers).map(|_| self.commit_singly(commits, Duration::ZERO, Shape::default()))).await;
+        let commit_sent: HashMap<_, _> = each.into_iter().flat_map(|commits| commits.commit_sent).collect();
+        let figures = [(Metric::CommitsPerSecond, commit_sent.len() as f64 / started.elapsed().as_secs_f64())].into();
+        self.delays(Commits { commit_sent, figures }).await
+    }
+
+    async fn delays(&self, Commits { commit_sent, mut figures }: Commits) -> Figures {
         self.expect(commit_sent.keys().copied()).await;
         let ledger = self.receiver.ledger();
         let delays = ledger.accepted.iter().filter_map(|arrival| Some(arrival.at - *commit_sent.get(&arrival.id)?));

@@ -10,7 +10,7 @@ use std::{cell::RefCell, ops::Deref, rc::Rc, time::Duration};
 use testkit::{Mysql, Process, Relay, RelayCommand, Signal};
 
 pub use self::{
-    outbox::{FAILED_EVERY, Ids, Outbox, Shape, Uncommitted},
+    outbox::{FAILED_EVERY, Ids, Outbox, Shape, Uncommitted, execute},
     receiver::{REPLY_TIME, Receiver},
 };
 use crate::lab::Lab;
@@ -47,11 +47,7 @@ impl Stage {
         };
         let command = match receiver.as_fcm() {
             Some(fcm) => lab.relay(config).fcm(fcm),
-            None => lab
-                .relay(config)
-                .without_fcm()
-                .set("webhooks.default.url", receiver.url())
-                .set("webhooks.default.secrets", WEBHOOK_SECRETS),
+            None => with_webhook(lab.relay(config).without_fcm(), "default", &receiver),
         };
         let outbox = match setup {
             Setup::Rental | Setup::RentalOverHttp2 => Outbox::rental(server).await,
@@ -68,6 +64,11 @@ impl Stage {
     /// Overrides a key for the relays started from now on.
     pub fn set(&mut self, key: &str, value: impl std::fmt::Display) {
         self.command = self.command.clone().set(key, value);
+    }
+
+    /// Gives the receiver one more name, for the relays started from now on.
+    pub fn add_webhook(&mut self, name: &str) {
+        self.command = with_webhook(self.command.clone(), name, &self.receiver);
     }
 
     pub async fn start_relay(&mut self) -> Rc<Relay> {
@@ -101,4 +102,10 @@ impl Stage {
         let db = &self.outbox.db;
         db.server().execute(&format!("DROP DATABASE {}", db.name())).await;
     }
+}
+
+fn with_webhook(command: RelayCommand, name: &str, receiver: &Receiver) -> RelayCommand {
+    command
+        .set(&format!("webhooks.{name}.url"), receiver.url())
+        .set(&format!("webhooks.{name}.secrets"), WEBHOOK_SECRETS)
 }

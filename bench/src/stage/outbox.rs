@@ -21,13 +21,17 @@ const SEOUL_NOW: &str = "(UTC_TIMESTAMP(6) + INTERVAL 9 HOUR)";
 const RENTAL_COLUMNS: &str = "notification_push_outbox (notification_push_outbox_id, notification_id, receiver_id, \
                               delivery_status, retry_count, next_retry_at, last_error, created_at, updated_at)";
 
-/// What new rows look like. The rental table has only `other_rows`.
+/// What new rows look like. The first two are for the rental table, and the rest for the relay's own.
 #[derive(Clone, Copy, Default)]
 pub struct Shape {
     /// Rows of another table that are written with each outbox row.
     pub other_rows: u64,
+    /// The rows are one to four minutes old, in no order.
+    pub is_overdue: bool,
     /// A row's ordering key is its id modulo this. Shapes that differ here share no key.
     pub keys: Option<u64>,
+    /// A row goes to the webhook named `hook` and its id modulo this.
+    pub destinations: Option<u64>,
     pub deliver_in_seconds: Option<u64>,
     /// Bytes added to the payload.
     pub padding: usize,
@@ -176,21 +180,25 @@ impl Outbox {
     fn new_rows(&self, ids: &Ids, shape: Shape) -> Vec<String> {
         let (series, recipient) = (series(ids), recipient());
         match self.table {
-            Table::Rental => vec![
-                notifications(ids),
-                format!(
+            Table::Rental => {
+                let age = if shape.is_overdue { "60000000 + CRC32(id) % 180000000" } else { "0" };
+                let time = format!("{SEOUL_NOW} - INTERVAL {age} MICROSECOND");
+                let insert = format!(
                     "INSERT INTO {RENTAL_COLUMNS} SELECT id, id, {recipient}, 'PENDING', 0,
-                     {SEOUL_NOW} + INTERVAL 60 SECOND, NULL, {SEOUL_NOW}, {SEOUL_NOW} FROM {series}"
-                ),
-            ],
+                     {time} + INTERVAL 60 SECOND, NULL, {time}, {time} FROM {series}"
+                );
+                vec![notifications(ids), insert]
+            }
             Table::Own => {
                 let null = || "NULL".to_owned();
                 let key = shape.keys.map_or_else(null, |keys| format!("CONCAT('account-{keys}-', id % {keys})"));
+                let destination =
+                    shape.destinations.map_or_else(|| "''".to_owned(), |count| format!("CONCAT('hook', id % {count})"));
                 let deliver_at =
                     shape.deliver_in_seconds.map_or_else(null, |wait| format!("NOW(6) + INTERVAL {wait} SECOND"));
                 vec![format!(
-                    "INSERT INTO outbox (id, kind, recipient, payload, ordering_key, deliver_at)
-                     SELECT id, 'MONEY_RECEIVED', {recipient}, {}, {key}, {deliver_at} FROM {series}",
+                    "INSERT INTO outbox (id, kind, recipient, payload, ordering_key, destination, deliver_at)
+                     SELECT id, 'MONEY_RECEIVED', {recipient}, {}, {key}, {destination}, {deliver_at} FROM {series}",
                     payload(shape.padding)
                 )]
             }

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use super::{Bench, finished};
+use super::{BOTH_TABLES, Bench, finished};
 use crate::{
     figures::{Case, Figures, Metric},
     stage::{Setup, Shape},
@@ -19,7 +19,7 @@ pub(super) async fn small_and_large(bench: &Bench<'_>) -> Vec<Case> {
         (finished::SMALL_TABLE + bench.scaled(990_000), Metric::CallsOnLarge, Metric::ExaminedPerCallOnLarge),
     ];
     let mut cases = Vec::new();
-    for (table, setup) in [("rental", Setup::Rental), ("own", Setup::OwnTableToWebhook)] {
+    for (table, setup) in BOTH_TABLES {
         let mut statements = BTreeMap::<String, Figures>::new();
         for (rows, calls_metric, examined_metric) in sizes {
             for (text, calls, examined) in digests(bench, setup, rows).await {

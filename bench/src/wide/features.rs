@@ -79,6 +79,21 @@ pub(super) async fn webhooks(bench: &Bench<'_>) -> Vec<Case> {
     cases
 }
 
+pub(super) async fn destinations(bench: &Bench<'_>) -> Vec<Case> {
+    let mut cases = Vec::new();
+    for count in [2, 8] {
+        let mut stage = bench.stage(Setup::OwnTableToWebhook).await;
+        for number in 0..count {
+            stage.add_webhook(&format!("hook{number}"));
+        }
+        bench.start_warm(&mut stage).await;
+        let shape = Shape { destinations: Some(count), ..Shape::default() };
+        cases.push(Case::new(format!("{count} destinations"), [bench.latency_and_drain(&stage, shape).await]));
+        stage.finish().await;
+    }
+    cases
+}
+
 pub(super) async fn acks(bench: &Bench<'_>) -> Vec<Case> {
     let stage = bench.warm_stage(Setup::OwnTableToFcm).await;
     let without = stage.drain(bench.rows(), Shape::default()).await;

@@ -2,10 +2,10 @@
 
 use std::time::Instant;
 
-use super::Bench;
+use super::{BOTH_TABLES, Bench};
 use crate::{
     figures::{Case, Figures, Metric, milliseconds, percentile},
-    stage::{FAILED_EVERY, Ids, Setup, Shape, Stage},
+    stage::{FAILED_EVERY, Ids, Shape, Stage},
 };
 
 pub(super) const SMALL_TABLE: u64 = 10_000;
@@ -14,10 +14,10 @@ const SCRAPES: usize = 21;
 pub(super) async fn small_and_large(bench: &Bench<'_>) -> Vec<Case> {
     let large = bench.options.finished_rows.unwrap_or(bench.scaled(10_000_000));
     let mut cases = Vec::new();
-    for rows in [SMALL_TABLE, large] {
-        let mut stage = bench.stage(Setup::Rental).await;
+    for ((table, setup), rows) in BOTH_TABLES.into_iter().flat_map(|table| [(table, SMALL_TABLE), (table, large)]) {
+        let mut stage = bench.stage(setup).await;
         let finished = stage.outbox.fill_finished(rows).await;
-        let mut add = |name: &str, figures| cases.push(Case::new(format!("{rows} rows: {name}"), [figures]));
+        let mut add = |name: &str, figures| cases.push(Case::new(format!("{table}, {rows} rows: {name}"), [figures]));
         add("purge", purge(&stage, &finished).await);
 
         let relay = bench.start_warm(&mut stage).await;

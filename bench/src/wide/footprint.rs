@@ -1,6 +1,6 @@
 //! What the relay and the application cost each other.
 
-use super::Bench;
+use super::{BOTH_TABLES, Bench};
 use crate::{
     figures::Case,
     stage::{Setup, Shape},
@@ -20,7 +20,7 @@ pub(super) async fn other_tables(bench: &Bench<'_>) -> Vec<Case> {
 
 pub(super) async fn idle(bench: &Bench<'_>) -> Vec<Case> {
     let mut cases = Vec::new();
-    for (name, setup) in [("rental table", Setup::Rental), ("own table", Setup::OwnTableToWebhook)] {
+    for (name, setup) in BOTH_TABLES {
         let mut stage = bench.stage(setup).await;
         if cases.is_empty() {
             cases.push(Case::new("no relay", [stage.idle(bench.idle_time(5)).await]));

@@ -25,6 +25,8 @@ use crate::{
     stage::{Setup, Shape, Stage},
 };
 
+const BOTH_TABLES: [(&str, Setup); 2] = [("rental table", Setup::Rental), ("own table", Setup::OwnTableToWebhook)];
+
 /// Figures that matter to few scenarios. All of them are in the JSON.
 const RARELY_SHOWN: [Metric; 5] = [
     Metric::ReceiverCpuUsPerRow,
@@ -66,12 +68,20 @@ enum Scenario {
     Scheduled,
     /// Small and large payloads to a webhook
     Webhooks,
+    /// Rows that take turns among two and eight webhooks
+    Destinations,
     /// Every message is acknowledged
     Acks,
     /// Dispatch, a scrape and the subcommands among ten million finished rows
     Finished,
     /// Backlogs of 60,000, 600,000 and a million rows
     Backlog,
+    /// Backlogs of overdue rows, whose times are in no order
+    Overdue,
+    /// A backlog while another session holds a snapshot open
+    Snapshot,
+    /// Writers that commit single rows without a pause
+    SmallTransactions,
     /// 200,000 rows in one transaction
     BigTransaction,
     /// A binlog that is 99 % other tables
@@ -95,9 +105,13 @@ impl Scenario {
             Self::OrderedBlocked => ordered::blocked_key(bench).await,
             Self::Scheduled => features::scheduled(bench).await,
             Self::Webhooks => features::webhooks(bench).await,
+            Self::Destinations => features::destinations(bench).await,
             Self::Acks => features::acks(bench).await,
             Self::Finished => finished::small_and_large(bench).await,
             Self::Backlog => backlog::growing(bench).await,
+            Self::Overdue => backlog::overdue(bench).await,
+            Self::Snapshot => backlog::beside_a_snapshot(bench).await,
+            Self::SmallTransactions => backlog::small_transactions(bench).await,
             Self::BigTransaction => backlog::big_transaction(bench).await,
             Self::OtherTables => footprint::other_tables(bench).await,
             Self::Idle => footprint::idle(bench).await,
@@ -108,7 +122,9 @@ impl Scenario {
 
     fn shows(self, metric: Metric) -> bool {
         match (self, metric) {
-            (Self::CommitTime, _) | (Self::Backlog, Metric::DrainSeconds) => true,
+            (Self::CommitTime, _)
+            | (Self::Backlog, Metric::DrainSeconds)
+            | (Self::SmallTransactions, Metric::CommitsPerSecond) => true,
             _ => !RARELY_SHOWN.contains(&metric),
         }
     }
