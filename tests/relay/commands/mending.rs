@@ -175,12 +175,9 @@ async fn a_row_in_flight_is_left_alone_and_its_result_counts() {
     let (waiting, leased, relay) = (stack.db.commit(waiting).await, stack.db.row(id).await, stack.relay());
 
     let lines = [format!("cancel {id}"), format!("replay {id}"), format!("show {id}")];
-    let (one, replay, shown, bulk) = tokio::join!(
-        run(&relay, &lines[0]),
-        run(&relay, &lines[1]),
-        run(&relay, &lines[2]),
-        run(&relay, "cancel --status pending --yes --json")
-    );
+    let (one, replay, shown) = tokio::join!(run(&relay, &lines[0]), run(&relay, &lines[1]), run(&relay, &lines[2]));
+    // Afterwards, or each cancel might find the row locked by the other.
+    let bulk = run(&relay, "cancel --status pending --yes --json").await;
 
     assert!(one.code == Some(4) && one.stdout.contains("in flight"), "{one:?}");
     assert_refused(&replay, 4, "is pending");
