@@ -19,22 +19,19 @@ pub(super) async fn poller_only(bench: &Bench<'_>) -> Vec<Case> {
 }
 
 pub(super) async fn growing(bench: &Bench<'_>) -> Vec<Case> {
-    let mut cases = Vec::new();
-    for rows in [bench.rows(), bench.rows() * 10, bench.scaled(1_000_000)] {
-        let mut stage = bench.stage(Setup::Rental).await;
-        let backlog = stage.outbox.fill(rows, Shape::default()).await;
-        cases.push(Case::new(format!("{rows} rows"), [stage.start_relay_and_drain(backlog).await]));
-        stage.finish().await;
-    }
-    cases
+    drain_each(bench, &[bench.rows(), bench.rows() * 10, bench.scaled(1_000_000)], Shape::default()).await
 }
 
 /// Each claim has to move `next_retry_at`, and finds ids that lie far apart.
 pub(super) async fn overdue(bench: &Bench<'_>) -> Vec<Case> {
+    drain_each(bench, &[bench.rows(), bench.rows() * 5], Shape { is_overdue: true, ..Shape::default() }).await
+}
+
+async fn drain_each(bench: &Bench<'_>, sizes: &[u64], shape: Shape) -> Vec<Case> {
     let mut cases = Vec::new();
-    for rows in [bench.rows(), bench.rows() * 5] {
+    for &rows in sizes {
         let mut stage = bench.stage(Setup::Rental).await;
-        let backlog = stage.outbox.fill(rows, Shape { is_overdue: true, ..Shape::default() }).await;
+        let backlog = stage.outbox.fill(rows, shape).await;
         cases.push(Case::new(format!("{rows} rows"), [stage.start_relay_and_drain(backlog).await]));
         stage.finish().await;
     }
