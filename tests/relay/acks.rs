@@ -14,7 +14,7 @@ use testkit::{FakeFcm, PATIENCE, Proxy, Relay, RelayCommand, Reply, Status, even
 
 use crate::{
     outbox::{Outbox, documented, money_for, refusal, transfers, with_webhook},
-    support::stack,
+    support::{locking, stack},
 };
 
 const SECRET: &str = "the secret that signs the tests' receipts";
@@ -321,8 +321,7 @@ async fn a_purge_that_goes_round_again_for_a_locked_row_keeps_to_its_cap_on_rece
     setting.add_history(20, 10, "TRUE").await;
     setting.outbox.db.execute("DELETE FROM outbox").await;
     setting.add_history(1, 8, "TRUE").await;
-    let mut holder = setting.outbox.db.conn().await;
-    holder.query_drop("BEGIN; SELECT id FROM outbox FOR UPDATE").await.unwrap();
+    let _holder = locking(&setting.outbox.db, "outbox").await;
 
     let purge = setting.command.clone().set("retention.batch_size", 5).output(&["purge", "--max-batches", "1"]).await;
 

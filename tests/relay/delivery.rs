@@ -46,7 +46,7 @@ async fn the_binlog_brings_a_committed_row_and_never_one_that_was_rolled_back() 
 
     let row = stack.db.wait_for_status(id, Status::Sent).await;
     assert_eq!((row.retry_count, row.last_error), (0, None));
-    // A savepoint, like any logged statement, also starts a poll, which may have won that row.
+    // Another test's statement on the shared server starts a poll, which may have won that row.
     assert_fast_path(&relay, &stack.db, member).await;
     assert!(relay.terminate().await.success());
     let committed = stack.db.rows_where("TRUE").await;

@@ -1,6 +1,6 @@
 //! Binds `testkit` to the binary under test.
 
-use testkit::{FakeFcm, Mysql, RelayCommand, RentalDb, Stack};
+use testkit::{Database, FakeFcm, Mysql, RelayCommand, RentalDb, Stack};
 
 pub const BINARY: &str = env!("CARGO_BIN_EXE_outbox-relay");
 
@@ -30,7 +30,7 @@ pub fn outbox_row(id: u64) -> String {
 }
 
 /// An open transaction of the application's that has locked `rows`, such as `member WHERE member_id = 1`.
-pub async fn locking(db: &RentalDb, rows: &str) -> mysql_async::Conn {
+pub async fn locking(db: &Database, rows: &str) -> mysql_async::Conn {
     use mysql_async::prelude::Queryable;
     let mut conn = db.conn().await;
     let sql = format!("BEGIN; SELECT * FROM {rows} FOR UPDATE");
