@@ -104,8 +104,9 @@ pub async fn run(config: &Config, args: Args) -> anyhow::Result<Exit> {
         }
         None => {
             let (source, now) = (args.given.source(), Utc::now());
-            let expiry = now + config.retry.policies().of(source.kind()).ttl;
-            previewer.of_values(&RowId::Integer(0), args.given.destination.as_deref(), source, now, expiry)
+            let row = Row { destination: args.given.destination, ..Row::new(RowId::Integer(0), now) };
+            let expiry = row.expiry(config.retry.policies().of(source.kind()).ttl);
+            previewer.of_values(&row, source, now, expiry)
         }
     };
     match preview {
@@ -131,22 +132,16 @@ impl Previewer<'_> {
     /// A row that has ended, or is about to expire, gets the TTL that a replay would give it.
     pub fn of_row(&self, store: &Store, row: &Row, source: Source) -> Result<Preview, Failure> {
         let (now, ttl) = (store.now(), store.rules.policies.of(source.kind()).ttl);
-        let is_alive = row.status == Some(Status::Pending) && row.expiry(ttl) > now;
-        let expiry = if is_alive { row.expiry(ttl) } else { now + ttl };
-        self.of_values(&row.id, row.destination.as_deref(), source, now, expiry)
+        let is_alive = row.status == Some(Status::Pending) && !row.has_expired(ttl, now);
+        let expiry = if is_alive { row.expiry(ttl) } else { ttl.map(|ttl| now + ttl) };
+        self.of_values(row, source, now, expiry)
     }
 
-    fn of_values(
-        &self,
-        id: &RowId,
-        destination: Option<&str>,
-        mut source: Source,
-        now: Time,
-        expiry: Time,
-    ) -> Result<Preview, Failure> {
-        let (name, destination) = &self.parts.destinations[Routing::new(self.config).resolve(destination)?];
+    fn of_values(&self, row: &Row, mut source: Source, now: Time, expiry: Option<Time>) -> Result<Preview, Failure> {
+        let (name, destination) =
+            &self.parts.destinations[Routing::new(self.config).resolve(row.destination.as_deref())?];
         let token = mask_token(&mut source);
-        let mut message = self.parts.composer.message(id, &source, now, expiry);
+        let mut message = self.parts.composer.message(row, &source, now, expiry);
         // A real one could confirm the row. Its length counts towards FCM's limit.
         message.receipt = message.receipt.map(|receipt| "*".repeat(receipt.len()));
         let request = destination.request(message)?;

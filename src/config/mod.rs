@@ -1,6 +1,7 @@
 //! The configuration's keys and defaults. `docs/configuration.md` describes them.
 
 mod file;
+mod retry;
 mod rules;
 mod values;
 
@@ -19,9 +20,10 @@ use serde::Deserialize;
 
 pub use self::{
     file::{read_text, read_toml},
+    retry::Retry,
     values::{Origin, Schedule, Span},
 };
-use crate::row::{Policies, Policy, Status};
+use crate::row::Status;
 
 #[derive(Debug, Clone, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -81,12 +83,13 @@ impl Config {
         built_in.into_iter().flatten().chain(self.webhooks.keys().map(String::as_str)).collect()
     }
 
-    /// Where a row goes that names no destination.
-    pub fn default_destination(&self) -> &str {
+    /// Where a row goes that names no destination. Among several it is never guessed: with one of them removed,
+    /// the guess would hand its rows to another.
+    pub fn default_destination(&self) -> Option<&str> {
         match (&self.dispatch.destination, self.destination_names().as_slice()) {
-            (Some(name), _) => name,
-            (None, [only]) => only,
-            (None, _) => "default",
+            (Some(name), _) => Some(name),
+            (None, [only]) => Some(only),
+            (None, _) => None,
         }
     }
 }
@@ -206,6 +209,8 @@ pub struct Message {
     pub json_columns: Vec<String>,
     pub max_bytes: usize,
     pub id_prefix: String,
+    /// Absent, it is on, except for FCM on an application's table.
+    pub unique_ids: Option<bool>,
 }
 
 impl Default for Message {
@@ -217,6 +222,7 @@ impl Default for Message {
             json_columns: Vec::new(),
             max_bytes: 1 << 20,
             id_prefix: String::new(),
+            unique_ids: None,
         }
     }
 }
@@ -298,47 +304,6 @@ impl Config {
     pub fn head_start(&self) -> Duration {
         let default = if self.outbox.is_own_table() { Span::seconds::<60>() } else { Span::seconds::<0>() };
         *self.poller.head_start.unwrap_or(default)
-    }
-}
-
-#[derive(Debug, Clone, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-pub struct Retry {
-    pub backoff: Vec<Span>,
-    pub ttl: Span,
-    pub slow_lane: Span,
-    pub kinds: BTreeMap<String, KindRetry>,
-}
-
-/// What a kind leaves out, it takes from `[retry]`.
-#[derive(Debug, Clone, Default, Deserialize)]
-#[serde(deny_unknown_fields)]
-pub struct KindRetry {
-    pub backoff: Option<Vec<Span>>,
-    pub ttl: Option<Span>,
-    pub slow_lane: Option<Span>,
-}
-
-impl Default for Retry {
-    fn default() -> Self {
-        Self {
-            backoff: vec![Span::seconds::<30>(), Span::seconds::<120>(), Span::seconds::<300>()],
-            ttl: Span::seconds::<600>(),
-            slow_lane: Span::seconds::<0>(),
-            kinds: BTreeMap::new(),
-        }
-    }
-}
-
-impl Retry {
-    pub fn policies(&self) -> Policies {
-        let policy = |kind: &KindRetry| Policy {
-            backoff: kind.backoff.as_ref().unwrap_or(&self.backoff).iter().map(|step| **step).collect(),
-            ttl: *kind.ttl.unwrap_or(self.ttl),
-            slow_lane: Some(*kind.slow_lane.unwrap_or(self.slow_lane)).filter(|interval| !interval.is_zero()),
-        };
-        let by_kind = self.kinds.iter().map(|(name, kind)| (name.clone(), policy(kind))).collect();
-        Policies::new(policy(&KindRetry::default()), by_kind)
     }
 }
 

@@ -36,16 +36,12 @@ pub fn check(config: &Config) -> anyhow::Result<()> {
 fn spans(config: &Config) -> anyhow::Result<()> {
     let dispatch = &config.dispatch;
     let mut positive = vec![
-        ("database.timeout".to_owned(), config.database.timeout),
-        ("poller.interval".to_owned(), config.poller.interval),
-        ("retry.ttl".to_owned(), config.retry.ttl),
-        ("dispatch.timeout".to_owned(), dispatch.timeout),
+        ("database.timeout", config.database.timeout),
+        ("poller.interval", config.poller.interval),
+        ("dispatch.timeout", dispatch.timeout),
     ];
-    positive.extend(config.fcm.iter().map(|fcm| ("fcm.check_interval".to_owned(), fcm.check_interval)));
-    positive.extend(config.acks.iter().map(|acks| ("acks.max_age".to_owned(), acks.max_age)));
-    positive.extend(
-        config.retry.kinds.iter().filter_map(|(name, kind)| Some((format!("retry.kinds.{name}.ttl"), kind.ttl?))),
-    );
+    positive.extend(config.fcm.iter().map(|fcm| ("fcm.check_interval", fcm.check_interval)));
+    positive.extend(config.acks.iter().map(|acks| ("acks.max_age", acks.max_age)));
     for (key, span) in positive {
         ensure!(!span.is_zero(), "{key} must be longer than 0");
     }
@@ -68,7 +64,7 @@ fn destinations(config: &Config) -> anyhow::Result<()> {
         );
     }
     ensure!(
-        names.contains(&config.default_destination()),
+        config.default_destination().is_some_and(|name| names.contains(&name)),
         "set dispatch.destination to where rows go that name no destination: one of {}",
         names.join(", ")
     );

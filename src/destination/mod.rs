@@ -76,7 +76,7 @@ impl Routing {
     /// Positions are those of [`from_config`].
     pub fn new(config: &Config) -> Self {
         let names = config.destination_names();
-        let default = names.iter().position(|name| *name == config.default_destination()).unwrap_or(0);
+        let default = names.iter().position(|name| Some(*name) == config.default_destination()).unwrap_or(0);
         Self { names: names.into_iter().map(String::from).collect(), default }
     }
 

@@ -74,8 +74,8 @@ impl Webhook {
 
 impl Destination for Webhook {
     fn request(&self, message: Message<'_>) -> Result<Request, Failure> {
-        let id = utf8_percent_encode(&message.id, ESCAPED_IN_ID).to_string();
-        Ok(Request { id, body: message.body()?, recipient: message.id })
+        let id = utf8_percent_encode(&message.id(), ESCAPED_IN_ID).to_string();
+        Ok(Request { id, body: message.body()?, recipient: message.id() })
     }
 
     fn send(&self, request: Request, _start_by: Instant) -> BoxFuture<'_, Outcome> {

@@ -50,7 +50,8 @@ impl Attempt {
         }
     }
 
-    async fn deliver(&mut self, source: &Source, expiry: Time) -> Outcome {
+    async fn deliver(&mut self, source: &Source, expires_at: Option<Time>) -> Outcome {
+        let expiry = expires_at.unwrap_or(Time::MAX_UTC);
         let context = &self.dispatcher.context;
         let (row, now) = (&self.claimed.row, self.claimed.now());
         // A kind's own TTL may be shorter than the one that claims go by.
@@ -58,7 +59,7 @@ impl Attempt {
             return Err(Cause::Expired.because(Fault::Permanent, ""));
         }
         context.routing.resolve(row.destination.as_deref())?;
-        let request = self.dispatcher.destination.request(context.composer.message(&row.id, source, now, expiry))?;
+        let request = self.dispatcher.destination.request(context.composer.message(row, source, now, expires_at))?;
 
         let not_started = |why| Cause::NotStarted.because(Fault::Nobody, why);
         if context.stopping.is_cancelled() {

@@ -11,7 +11,7 @@ pub use self::receipt::{Notary, Seal};
 use self::templates::Templates;
 use crate::{
     config::Config,
-    row::{Cause, Failure, Fault, RowId, Source, Time},
+    row::{Cause, Failure, Fault, Row, RowId, Source, Time},
 };
 
 /// Named texts, in the order of their names.
@@ -27,6 +27,8 @@ pub struct Content<'a> {
 pub struct Composer {
     templates: Option<Templates>,
     id_prefix: String,
+    unique_ids: Option<bool>,
+    is_own_table: bool,
     /// Absent without `[acks]`.
     pub notary: Option<Arc<Notary>>,
 }
@@ -36,7 +38,13 @@ impl Composer {
         let Config { message, outbox, acks, .. } = config;
         let templates = message.templates.as_deref().map(|path| Templates::read(path, message)).transpose()?;
         let notary = acks.as_ref().map(|acks| Notary::new(acks, &outbox.table, &message.id_prefix)).transpose()?;
-        Ok(Self { templates, id_prefix: message.id_prefix.clone(), notary: notary.map(Arc::new) })
+        Ok(Self {
+            templates,
+            id_prefix: message.id_prefix.clone(),
+            unique_ids: message.unique_ids,
+            is_own_table: outbox.is_own_table(),
+            notary: notary.map(Arc::new),
+        })
     }
 
     /// Checks that the load query's columns are enough to make messages from.
@@ -55,25 +63,43 @@ impl Composer {
         self.templates.as_ref().map_or(Ok(()), |templates| templates.check_fields(destination, is_reserved))
     }
 
-    pub fn message<'a>(&'a self, id: &RowId, source: &'a Source, now: Time, expires_at: Time) -> Message<'a> {
-        let receipt = self.notary.as_ref().and_then(|notary| notary.sign(id, now));
-        Message { id: format!("{}{id}", self.id_prefix), source, now, expires_at, receipt, composer: self }
+    pub fn message<'a>(&'a self, row: &'a Row, source: &'a Source, now: Time, expires_at: Option<Time>) -> Message<'a> {
+        let receipt = self.notary.as_ref().and_then(|notary| notary.sign(&row.id, now));
+        Message { row, source, now, expires_at, receipt, composer: self }
     }
 }
 
 /// One attempt's message. Each destination takes the parts that it needs.
 pub struct Message<'a> {
-    /// The same in every attempt, so that a receiver can drop a duplicate.
-    pub id: String,
+    row: &'a Row,
     pub source: &'a Source,
     pub now: Time,
-    pub expires_at: Time,
+    pub expires_at: Option<Time>,
     /// What a device sends back to confirm that the message arrived.
     pub receipt: Option<String>,
     composer: &'a Composer,
 }
 
 impl<'a> Message<'a> {
+    /// The same in every attempt, so that a receiver can drop a duplicate.
+    pub fn id(&self) -> String {
+        self.format_id(self.composer.unique_ids.unwrap_or(true))
+    }
+
+    /// The id for a device. An app may look a row of the application's own table up by it.
+    pub fn id_for_app(&self) -> String {
+        self.format_id(self.composer.unique_ids.unwrap_or(self.composer.is_own_table))
+    }
+
+    /// TRUNCATE, and a failover that loses commits, hand a row's number out again. They do not turn the clock back.
+    fn format_id(&self, is_unique: bool) -> String {
+        let (prefix, id) = (&self.composer.id_prefix, &self.row.id);
+        match self.row.stored_created_at.filter(|_| is_unique && matches!(id, RowId::Integer(_))) {
+            Some(created_at) => format!("{prefix}{id}-{}", created_at.and_utc().timestamp_micros()),
+            None => format!("{prefix}{id}"),
+        }
+    }
+
     /// The kind's template, rendered. With no templates, the members of the JSON object in `payload`.
     pub fn content(&self) -> Result<Content<'a>, Failure> {
         if let Some(templates) = &self.composer.templates {

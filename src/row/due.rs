@@ -9,6 +9,7 @@ use super::{Cause, Change, Disposition, Newness, Policies, Row, Settlement, Stat
 
 /// Writers read their clock twice, and whole-second columns round.
 const HEAD_START_SLACK: Duration = Duration::from_secs(1);
+const BLOCKED_WITHOUT_TTL: Duration = Duration::from_secs(86_400);
 
 #[derive(Debug, Clone)]
 pub struct Rules {
@@ -50,7 +51,7 @@ impl Rules {
         let due_at = if row.cause() == Some(Cause::Blocked) { row.deliver_at.unwrap_or(now) } else { due_at };
         if due_at > now && !early {
             Verdict::Leave(Some(due_at))
-        } else if now >= row.expiry(self.policies.unloaded.ttl) {
+        } else if row.has_expired(self.policies.unloaded.ttl, now) {
             Verdict::Settle(Settlement::expired(row))
         } else {
             Verdict::Send
@@ -74,9 +75,10 @@ impl Rules {
     }
 
     /// Takes a row that waits for its ordering key out of the poller's way, until its TTL ends.
-    pub fn block(&self, row: &Row) -> Change {
+    pub fn block(&self, row: &Row, now: Time) -> Change {
         let last_error = format!("{}: waits for another row with its ordering key", Cause::Blocked);
-        Change::waiting(row, Some(row.expiry(self.policies.unloaded.ttl)), Some(last_error))
+        let until = row.expiry(self.policies.unloaded.ttl).unwrap_or(now + BLOCKED_WITHOUT_TTL);
+        Change::waiting(row, Some(until), Some(last_error))
     }
 
     /// A row whose last try ended in a lapsed lease may be what killed that process.

@@ -20,24 +20,27 @@ pub struct Policy {
     pub backoff: Vec<Duration>,
     /// The interval of further retries once `backoff` is used up.
     pub slow_lane: Option<Duration>,
-    pub ttl: Duration,
+    pub ttl: Option<Duration>,
 }
 
 #[derive(Debug, Clone)]
 pub struct Policies {
     default: Policy,
     by_kind: HashMap<String, Policy>,
-    /// For a row whose kind is not known: at its claim, or when it cannot be loaded. It has the longest TTL of all.
+    /// For a row whose kind is not known: at its claim, or when it cannot be loaded. It expires last of all.
     pub unloaded: Policy,
+    /// The longest of the TTLs that are set.
+    pub longest_ttl: Option<Duration>,
     pub fewest_retries: usize,
 }
 
 impl Policies {
     pub fn new(default: Policy, by_kind: HashMap<String, Policy>) -> Self {
-        let longest_ttl = by_kind.values().map(|policy| policy.ttl).fold(default.ttl, Duration::max);
-        let fewest_retries =
-            by_kind.values().map(|policy| policy.backoff.len()).fold(default.backoff.len(), usize::min);
-        Self { unloaded: Policy { ttl: longest_ttl, ..default.clone() }, default, by_kind, fewest_retries }
+        let all = || by_kind.values().chain([&default]);
+        let longest_ttl = all().filter_map(|policy| policy.ttl).max();
+        let ttl = longest_ttl.filter(|_| all().all(|policy| policy.ttl.is_some()));
+        let fewest_retries = all().map(|policy| policy.backoff.len()).min().unwrap_or_default();
+        Self { unloaded: Policy { ttl, ..default.clone() }, default, by_kind, longest_ttl, fewest_retries }
     }
 
     pub fn of(&self, kind: Option<&str>) -> &Policy {
@@ -124,7 +127,7 @@ pub fn after_attempt(row: &Row, outcome: &Outcome, policy: &Policy, now: Time, l
             change: Change::ended(row, Status::Sent, None),
         };
     };
-    let expiry = row.expiry(policy.ttl);
+    let expiry = row.expiry(policy.ttl).unwrap_or(Time::MAX_UTC);
     let retries = row.retry_count as usize;
     let asked_wait = failure.retry_after.unwrap_or_default();
 

@@ -8,7 +8,7 @@ mod zone;
 
 use std::{fmt, time::Duration};
 
-use chrono::{DateTime, Utc};
+use chrono::{DateTime, NaiveDateTime, Utc};
 
 pub use self::{
     due::{Rules, Verdict},
@@ -109,6 +109,8 @@ pub struct Row {
     /// `None` is due at once.
     pub next_retry_at: Option<Time>,
     pub created_at: Time,
+    /// `created_at` as the column holds it, which no time zone changes.
+    pub stored_created_at: Option<NaiveDateTime>,
     pub updated_at: Option<Time>,
     pub deliver_at: Option<Time>,
     pub expires_at: Option<Time>,
@@ -117,6 +119,24 @@ pub struct Row {
 }
 
 impl Row {
+    /// A row as a writer inserts it, with nothing optional.
+    pub fn new(id: RowId, created_at: Time) -> Self {
+        Self {
+            id,
+            status: Some(Status::Pending),
+            retry_count: 0,
+            last_error: None,
+            next_retry_at: None,
+            created_at,
+            stored_created_at: Some(created_at.naive_utc()),
+            updated_at: Some(created_at),
+            deliver_at: None,
+            expires_at: None,
+            destination: None,
+            ordering_key: None,
+        }
+    }
+
     pub fn cause(&self) -> Option<Cause> {
         Cause::of(self.last_error.as_deref()?)
     }
@@ -140,8 +160,12 @@ impl Row {
         self.deliver_at.map_or(self.created_at, |deliver_at| deliver_at.max(self.created_at))
     }
 
-    pub fn expiry(&self, ttl: Duration) -> Time {
-        self.expires_at.unwrap_or_else(|| self.start() + ttl)
+    pub fn expiry(&self, ttl: Option<Duration>) -> Option<Time> {
+        self.expires_at.or_else(|| Some(self.start() + ttl?))
+    }
+
+    pub fn has_expired(&self, ttl: Option<Duration>, now: Time) -> bool {
+        self.expiry(ttl).is_some_and(|expiry| now >= expiry)
     }
 }
 

@@ -10,19 +10,7 @@ fn at(seconds: i64) -> Time {
 }
 
 fn new_row() -> Row {
-    Row {
-        id: RowId::Integer(1),
-        status: Some(Status::Pending),
-        retry_count: 0,
-        last_error: None,
-        next_retry_at: Some(at(60)),
-        created_at: at(0),
-        updated_at: Some(at(0)),
-        deliver_at: None,
-        expires_at: None,
-        destination: None,
-        ordering_key: None,
-    }
+    Row { next_retry_at: Some(at(60)), ..Row::new(RowId::Integer(1), at(0)) }
 }
 
 fn written_at(seconds: i64) -> Row {
@@ -30,7 +18,11 @@ fn written_at(seconds: i64) -> Row {
 }
 
 fn rental_policy() -> Policy {
-    Policy { backoff: [30, 120, 300].map(Duration::from_secs).into(), slow_lane: None, ttl: Duration::from_secs(600) }
+    Policy {
+        backoff: [30, 120, 300].map(Duration::from_secs).into(),
+        slow_lane: None,
+        ttl: Some(Duration::from_secs(600)),
+    }
 }
 
 fn rules(policy: Policy) -> Rules {
@@ -94,7 +86,7 @@ fn a_held_row_stays_until_the_zone_changes() {
 
 #[test]
 fn a_row_is_not_held_for_a_hint_that_waited_or_where_no_zone_is_read() {
-    let rules = rules(Policy { ttl: Duration::from_secs(86_400), ..rental_policy() });
+    let rules = rules(Policy { ttl: Some(Duration::from_secs(86_400)), ..rental_policy() });
     assert_eq!(rules.judge(&written_at(-90), at(900), Newness::CommittedAt(at(0))), Verdict::Send);
     let on_timestamps = Rules { guards_zone: false, ..rules };
     assert_eq!(on_timestamps.judge(&written_at(-3600), at(0), Newness::CommittedAt(at(0))), Verdict::Send);
@@ -103,14 +95,14 @@ fn a_row_is_not_held_for_a_hint_that_waited_or_where_no_zone_is_read() {
 #[test]
 fn a_blocked_row_that_was_moved_waits_for_its_new_time() {
     let rules = rules(rental_policy());
-    let moved = Row { deliver_at: Some(at(3600)), ..apply(&new_row(), rules.block(&new_row())) };
+    let moved = Row { deliver_at: Some(at(3600)), ..apply(&new_row(), rules.block(&new_row(), at(0))) };
     assert_eq!(rules.judge(&moved, at(5), Newness::Unknown), Verdict::Leave(Some(at(3600))));
     assert_eq!(rules.judge(&moved, at(3600), Newness::Unknown), Verdict::Send);
 }
 
 #[test]
 fn an_old_row_that_a_poll_already_saw_is_not_taken_for_a_wrong_zone() {
-    let rules = rules(Policy { ttl: Duration::from_secs(86_400), ..rental_policy() });
+    let rules = rules(Policy { ttl: Some(Duration::from_secs(86_400)), ..rental_policy() });
     let poll = |newness: Newness, second| newness.after_poll(at(second), (second >= 60).then_some((at(60), at(60))));
     for first_poll in [0, 3600] {
         let newness = (first_poll..=3600).fold(Newness::Unknown, poll);
@@ -153,7 +145,11 @@ fn events() -> impl Strategy<Value = Vec<(Option<Outcome>, u64, f64)>> {
 
 fn policies() -> impl Strategy<Value = Policy> {
     let seconds = |range: std::ops::Range<u64>| range.prop_map(Duration::from_secs);
-    (prop::collection::vec(seconds(1..300), 0..5), prop::option::of(seconds(1..300)), seconds(1..3000))
+    (
+        prop::collection::vec(seconds(1..300), 0..5),
+        prop::option::of(seconds(1..300)),
+        prop::option::of(seconds(1..3000)),
+    )
         .prop_map(|(backoff, slow_lane, ttl)| Policy { backoff, slow_lane, ttl })
 }
 
@@ -164,7 +160,7 @@ proptest! {
     fn any_life_keeps_the_promises(policy in policies(), events in events()) {
         let rules = rules(policy.clone());
         let (mut row, mut now) = (new_row(), at(0));
-        let expiry = row.expiry(policy.ttl);
+        let expiry = row.expiry(policy.ttl).unwrap_or(Time::MAX_UTC);
         for (outcome, millis, luck) in events {
             match rules.judge(&row, now, Newness::Unknown) {
                 Verdict::Send => prop_assert!(now < expiry, "sent late"),

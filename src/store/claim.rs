@@ -131,7 +131,7 @@ impl Store {
                 Turn::Go => sendable.push(row),
                 Turn::Contended => outcome.contended.push(row.id),
                 Turn::Wait if row.cause() == Some(Cause::Blocked) && row.next_retry_at > Some(now) => {}
-                Turn::Wait => waiting.push((rules.block(&row), row)),
+                Turn::Wait => waiting.push((rules.block(&row, now), row)),
             }
         }
         if sendable.len() > room {

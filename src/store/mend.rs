@@ -1,9 +1,14 @@
 //! Replays and cancels rows for an operator.
 
-use std::collections::{HashMap, HashSet};
+use std::{
+    collections::{HashMap, HashSet},
+    time::Duration,
+};
 
 use super::{Filter, Result, Store, table::Table, time_column::TimeColumn};
 use crate::row::{Cause, Change, Row, RowId, Status, Time};
+
+const FRESH_EXPIRY_WITHOUT_TTL: Duration = Duration::from_secs(86_400);
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Mend {
@@ -97,15 +102,20 @@ impl Store {
 
     fn fresh_ttl(&self, table: &Table, row: &Row, now: Time) -> String {
         let set = |column: &TimeColumn, time| format!("{column} = {}", column.literal(column.stamp(None, time)));
-        let Some(expires_at) = &table.expires_at else { return set(&table.created_at, now) };
+        let ttl = self.rules.policies.longest_ttl;
+        let Some(expires_at) = &table.expires_at else {
+            // It is part of the message's id, so it moves only where a TTL runs from it.
+            return ttl.map(|_| set(&table.created_at, now)).unwrap_or_default();
+        };
 
         let scheduled = still_scheduled(row, now);
         let mut assignments = Vec::new();
         assignments.extend(table.deliver_at.iter().filter(|_| scheduled.is_none()).map(|column| set(column, now)));
-        let fresh_end = scheduled.unwrap_or(now) + self.rules.policies.unloaded.ttl;
-        if row.expires_at.is_none_or(|own_end| own_end < fresh_end) {
+        let start = scheduled.unwrap_or(now);
+        if row.expires_at.is_none_or(|own_end| own_end < start + ttl.unwrap_or_default()) {
+            let fresh_end = start + ttl.unwrap_or(FRESH_EXPIRY_WITHOUT_TTL);
             // With no expiry of its own, the row gets its kind's TTL, which runs from `deliver_at`.
-            let can_inherit = expires_at.nullable && table.deliver_at.is_some();
+            let can_inherit = expires_at.nullable && (table.deliver_at.is_some() || ttl.is_none());
             assignments.push(if can_inherit { format!("{expires_at} = NULL") } else { set(expires_at, fresh_end) });
         }
         assignments.join(", ")

@@ -60,6 +60,7 @@ impl Table {
             last_error,
             next_retry_at,
             created_at,
+            stored_created_at: created_wall,
             updated_at,
             deliver_at: self.deliver_at.as_ref().and_then(|column| Some(column.planned(cells.wall()?, created_at))),
             expires_at: self.expires_at.as_ref().and_then(|column| Some(column.deadline(cells.wall()?))),

@@ -27,8 +27,9 @@ pub fn documented(page: &str, language: &str, text: &str) -> String {
     block.expect("such a block in the docs").to_owned()
 }
 
-/// Adds a webhook destination that posts to `url`.
+/// Adds a webhook destination that posts to `url`. The one named `default` gets the rows that name none.
 pub fn with_webhook(command: RelayCommand, name: &str, url: &str) -> RelayCommand {
+    let command = command.set("dispatch.destination", "default");
     command.set(&format!("webhooks.{name}.url"), url).set(&format!("webhooks.{name}.secrets"), format!("[{SECRET:?}]"))
 }
 

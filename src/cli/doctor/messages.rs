@@ -103,7 +103,7 @@ fn render(store: &Store, config: &Config, parts: &Parts, row: &Row, source: Sour
         }
     }
     match config.message.templates {
-        Some(_) => parts.composer.message(&row.id, &source, store.now(), store.now()).content().map(drop),
+        Some(_) => parts.composer.message(row, &source, store.now(), None).content().map(drop),
         None => Ok(()),
     }
 }

@@ -64,9 +64,9 @@ pub async fn check(store: &Store, config: &Config, rows: &[Row], findings: &mut 
 
 /// The row's last write, unless that was a relay expiring it untried and long after its TTL. A relay stamps in the
 /// configured zone, and with a wrong one it does just that to a new row.
-fn last_stamp(row: &Row, ttl: Duration) -> Time {
+fn last_stamp(row: &Row, ttl: Option<Duration>) -> Time {
     let is_untried = row.status == Some(Status::Expired) && row.retry_count == 0;
-    let updated_at = row.updated_at.filter(|updated_at| !(is_untried && *updated_at > row.expiry(ttl) + SKEW));
+    let updated_at = row.updated_at.filter(|updated_at| !(is_untried && row.has_expired(ttl, *updated_at - SKEW)));
     updated_at.map_or(row.created_at, |updated_at| updated_at.max(row.created_at))
 }
 

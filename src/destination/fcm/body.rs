@@ -92,14 +92,16 @@ pub fn request(message: Message<'_>, options: Options) -> Result<Request, Failur
     if let Some((name, _)) = data.iter().find(|(name, _)| is_reserved(name, message.receipt.is_some())) {
         return Err(bad_message(format!("the data key {name:?} is reserved; give the message's field another name")));
     }
-    data.push((ID_KEY.into(), message.id.clone()));
+    let id = message.id_for_app();
+    data.push((ID_KEY.into(), id.clone()));
     data.extend(message.receipt.map(|receipt| (RECEIPT_KEY.into(), receipt)));
     let size: usize = data.iter().chain(&notification).map(|(name, text)| name.len() + text.len()).sum();
     if size > MOST_BYTES {
         return Err(bad_message(format!("the message has {size} bytes, and FCM takes {MOST_BYTES}")));
     }
 
-    let ttl = between(message.now, message.expires_at).max(options.min_ttl).min(LONGEST_TTL);
+    let ttl =
+        message.expires_at.map_or(LONGEST_TTL, |end| between(message.now, end).max(options.min_ttl).min(LONGEST_TTL));
     let (priority, urgency) = match options.priority {
         Priority::High => ("HIGH", "high"),
         Priority::Normal => ("NORMAL", "normal"),
@@ -119,5 +121,5 @@ pub fn request(message: Message<'_>, options: Options) -> Result<Request, Failur
     };
     let mut json = Vec::with_capacity(size + recipient.len() + 320);
     serde_json::to_writer(&mut json, &Envelope { message: body }).map_err(|error| bad_message(error.to_string()))?;
-    Ok(Request { id: message.id, body: json, recipient: recipient.to_owned() })
+    Ok(Request { id, body: json, recipient: recipient.to_owned() })
 }

@@ -15,7 +15,7 @@ use crate::{HttpRequest, Reply};
 /// A well-formed, authorised send. `arrived`, `version` and the like come from [`HttpRequest`].
 #[derive(Clone, Debug)]
 pub struct FcmRequest {
-    /// The data key `outbox_id`, or 0 where it is missing or not a number.
+    /// The row's id, which starts the data key `outbox_id`. 0 where that is missing or starts with no number.
     pub id: u64,
     /// Empty for another kind of target.
     pub token: String,
@@ -113,7 +113,7 @@ impl Service {
     fn send(&mut self, body: SendBody, http: HttpRequest) -> Reply {
         let message = body.message;
         let mut request = FcmRequest {
-            id: message.data.get("outbox_id").and_then(|id| id.parse().ok()).unwrap_or_default(),
+            id: message.data.get("outbox_id").and_then(|id| id.split('-').next()?.parse().ok()).unwrap_or_default(),
             token: message.token.unwrap_or_default(),
             topic: message.topic,
             data: message.data,

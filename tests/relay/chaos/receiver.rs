@@ -71,7 +71,8 @@ impl Receiver {
     pub fn webhook(&self, slot: Slot) -> FakeWebhook {
         let (webhook, receiver) = (FakeWebhook::start(), self.clone());
         webhook.script(move |request| {
-            let number = |name| request.header(name).and_then(|text| text.parse::<u64>().ok()).expect(name);
+            let number =
+                |name| request.header(name).and_then(|text| text.split('-').next()?.parse::<u64>().ok()).expect(name);
             let made_at = number("webhook-timestamp").cast_signed();
             receiver.answer(slot, number("webhook-id"), "", second(made_at)..second(made_at + 1), || Reply::status(422))
         });
