@@ -38,7 +38,8 @@ impl Attempt {
 
         let Self { dispatcher, claimed, committed_at, room, .. } = self;
         // The room is held until the result is queued, so a settler that falls behind slows the claims.
-        let _ = context.results.send(Finished { dispatcher, claimed, settlement, committed_at }).await;
+        let _ =
+            context.results.send(Finished { dispatcher, claimed, settlement, committed_at, was_refused: false }).await;
         drop(room);
     }
 

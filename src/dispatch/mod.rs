@@ -237,6 +237,10 @@ impl Dispatcher {
         for (row, settlement) in &outcome.settled {
             self.report(row, settlement, commits.get(&row.id).copied());
         }
+        if let Some((id, error)) = outcome.refused.iter().next() {
+            let (row, rows) = (id.printable(), outcome.refused.len());
+            tracing::error!(%row, rows, %error, "cannot claim rows; check the table's constraints and triggers");
+        }
         self.hint(outcome.alone.drain(..).map(Hint::alone));
         if let Some(due) = outcome.next_due {
             self.wake_poller_at(due);

@@ -3,7 +3,7 @@
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::{Dispatcher, Finished};
-use crate::row::{Cause, Disposition, Row, Settlement, Status, Time, Trigger};
+use crate::row::{Cause, Disposition, Row, RowState, Settlement, Status, Time, Trigger};
 
 impl Dispatcher {
     pub(super) fn report(&self, row: &Row, settlement: &Settlement, committed_at: Option<Time>) {
@@ -54,13 +54,17 @@ impl Dispatcher {
             metrics.retried_rows.with_label_values(&[change.status.label()]).inc();
         }
         let binlog_was_open = || self.context.binlog_since.lock().is_some_and(|since| since < row.created_at);
-        if trigger == Trigger::Poller && row.is_untouched() && row.deliver_at.is_none() && binlog_was_open() {
+        if trigger == Trigger::Poller && row.state == RowState::New && row.deliver_at.is_none() && binlog_was_open() {
             metrics.binlog_missed_rows.inc();
         }
     }
 }
 
 impl Finished {
+    pub(super) fn report(&self) {
+        self.dispatcher.report(&self.claimed.row, &self.settlement, self.committed_at);
+    }
+
     pub(super) fn report_stale(&self) {
         self.dispatcher.context.metrics.stale_results.inc();
         tracing::warn!(

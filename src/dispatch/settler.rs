@@ -1,4 +1,4 @@
-//! Writes results in batches, and keeps them for as long as MySQL is away or their rows are locked.
+//! Writes results in batches, and keeps them for as long as MySQL is away, or their rows are locked or refuse them.
 
 use std::{
     sync::Arc,
@@ -11,11 +11,13 @@ use tokio_util::sync::CancellationToken;
 
 use super::Dispatcher;
 use crate::{
-    row::{Settlement, Time, between},
+    row::{Settlement, Time},
     store::{self, Claimed, Settled, Store},
 };
 
 const BATCH: usize = 1000;
+/// Past this, no more results are taken, and so no more rows are sent.
+const MOST_POSTPONED: usize = 10_000;
 const GATHER: Duration = Duration::from_millis(50);
 const SHORTEST_WAIT: Duration = Duration::from_millis(2);
 const LONGEST_WAIT: Duration = Duration::from_millis(500);
@@ -26,6 +28,7 @@ pub struct Finished {
     pub(super) claimed: Claimed,
     pub(super) settlement: Settlement,
     pub(super) committed_at: Option<Time>,
+    pub(super) was_refused: bool,
 }
 
 /// Returns once `no_more` is cancelled and every result is written.
@@ -36,7 +39,7 @@ pub async fn settle_results(store: Arc<Store>, mut results: mpsc::Receiver<Finis
         tokio::select! {
             biased;
             () = tokio::time::sleep_until(postponed.retry_at.into()), if !postponed.results.is_empty() => batch = postponed.take(),
-            1.. = results.recv_many(&mut batch, BATCH) => gather(&mut results, &mut batch).await,
+            1.. = results.recv_many(&mut batch, BATCH), if postponed.results.len() < MOST_POSTPONED => gather(&mut results, &mut batch).await,
             () = no_more.cancelled(), if !results.is_closed() => results.close(),
             else => {}
         }
@@ -60,7 +63,7 @@ async fn gather(results: &mut mpsc::Receiver<Finished>, batch: &mut Vec<Finished
     let _ = tokio::time::timeout(GATHER, fill).await;
 }
 
-/// Results whose rows were locked.
+/// Results that could not be written yet.
 struct Postponed {
     results: Vec<Finished>,
     wait: Duration,
@@ -84,30 +87,23 @@ impl Postponed {
 
 /// Returns the results that have to wait.
 async fn settle(store: &Store, batch: Vec<Finished>) -> Vec<Finished> {
-    let (mut batches, mut postponed) = (vec![batch], Vec::new());
-    while let Some(mut batch) = batches.pop().filter(|batch| !batch.is_empty()) {
-        match write(store, &batch).await {
-            Ok(states) => {
-                for (finished, state) in batch.into_iter().zip(states) {
-                    match state {
-                        Settled::Written => finished.dispatcher.report(
-                            &finished.claimed.row,
-                            &finished.settlement,
-                            finished.committed_at,
-                        ),
-                        Settled::Stale => finished.report_stale(),
-                        Settled::Locked => postponed.push(finished),
-                    }
+    if batch.is_empty() {
+        return batch;
+    }
+    let refuse_all = |error: store::Error| vec![Settled::Refused(error.to_string()); batch.len()];
+    let states = write(store, &batch).await.unwrap_or_else(refuse_all);
+    let mut postponed = Vec::new();
+    for (mut finished, state) in batch.into_iter().zip(states) {
+        match state {
+            Settled::Written => finished.report(),
+            Settled::Stale => finished.report_stale(),
+            Settled::Locked => postponed.push(finished),
+            Settled::Refused(error) => {
+                if !std::mem::replace(&mut finished.was_refused, true) {
+                    let row = finished.claimed.row.id.printable();
+                    tracing::error!(%row, error, "cannot write the row's result; check the grants, constraints and triggers");
                 }
-            }
-            // A constraint or a trigger that refuses one row must not hold up the others.
-            Err(_) if batch.len() > 1 => batches.extend([batch.split_off(batch.len() / 2), batch]),
-            Err(error) => {
-                batch.retain(|Finished { claimed, .. }| {
-                    tracing::error!(row = %claimed.row.id.printable(), %error, "cannot write the row's result");
-                    between(claimed.claimed_at(), claimed.now()) < store.rules.lease
-                });
-                postponed.append(&mut batch);
+                postponed.push(finished);
             }
         }
     }

@@ -192,7 +192,7 @@ async fn start(
     }
     metrics.database_up.set(1);
     tasks.spawn("the database check", monitor::watch_database(store.clone(), health.clone()));
-    tasks.spawn("the backlog count", monitor::watch_backlog(store.clone(), metrics.clone()));
+    tasks.spawn("the backlog count", monitor::watch_backlog(router.clone()));
     tasks.spawn("retention", retention::follow_schedule(store.clone(), config.retention.clone(), metrics.clone()));
     let health = health.clone();
     let started = move || {

@@ -5,7 +5,7 @@ use std::{
     time::Duration,
 };
 
-use crate::{http::Health, metrics::Metrics, store::Store};
+use crate::{dispatch::Context, http::Health, intake::Router, store::Store};
 
 const PING_INTERVAL: Duration = Duration::from_secs(1);
 const BACKLOG_INTERVAL: Duration = Duration::from_secs(2);
@@ -36,9 +36,12 @@ pub async fn watch_database(store: Arc<Store>, health: Arc<Health>) {
     }
 }
 
-pub async fn watch_backlog(store: Arc<Store>, metrics: Arc<Metrics>) {
+/// Also frees the held rows that it counts, once new rows have shown that the time zone is right.
+pub async fn watch_backlog(router: Arc<Router>) {
+    let Context { store, metrics, .. } = &*router.context;
     loop {
         let mut interval = BACKLOG_INTERVAL;
+        let is_zone_cleared = store.take_zone_cleared();
         // On an error the gauges keep their values, and `database_up` or the poller tells why.
         if let Ok(Ok(backlog)) = tokio::time::timeout(LONGEST_BACKLOG_INTERVAL, store.backlog()).await {
             metrics.pending_rows.set(backlog.pending as i64);
@@ -48,6 +51,13 @@ pub async fn watch_backlog(store: Arc<Store>, metrics: Arc<Metrics>) {
             metrics.held_rows.set(backlog.held as i64);
             let rows = (backlog.pending + backlog.scheduled) as f64;
             interval = BACKLOG_INTERVAL_PER_ROW.mul_f64(rows).clamp(BACKLOG_INTERVAL, LONGEST_BACKLOG_INTERVAL);
+            if is_zone_cleared && backlog.held > 0 {
+                match store.release_held().await {
+                    Ok(rows) => tracing::info!(rows, "new rows show no wrong time zone, so the held ones go on"),
+                    Err(error) => tracing::error!(%error, "cannot free the held rows"),
+                }
+                router.ring();
+            }
         }
         tokio::time::sleep(interval).await;
     }

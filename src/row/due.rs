@@ -5,7 +5,7 @@ use std::time::Duration;
 use chrono::TimeDelta;
 use chrono_tz::Tz;
 
-use super::{Cause, Change, Disposition, Newness, Policies, Row, Settlement, Status, Time, format_offset};
+use super::{Cause, Change, Disposition, Policies, Row, RowState, Settlement, Time, format_offset, hold_mark};
 
 /// Writers read their clock twice, and whole-second columns round.
 const HEAD_START_SLACK: Duration = Duration::from_secs(1);
@@ -26,39 +26,49 @@ pub enum Verdict {
     Send,
     /// Leave the row as it is. It is due at the given time, if any.
     Leave(Option<Time>),
-    /// Its time to deliver is later than its `next_retry_at`.
+    /// Its `next_retry_at` is to become its time to deliver, which is still to come.
     Postpone(Time),
     /// Expire or hold it, with no attempt.
     Settle(Settlement),
 }
 
 impl Rules {
-    pub fn judge(&self, row: &Row, now: Time, newness: Newness) -> Verdict {
-        if row.status != Some(Status::Pending) || self.is_held(row) {
-            return Verdict::Leave(None);
-        }
-        let due_at = row.next_retry_at.unwrap_or(now);
-        if row.is_untouched() {
-            if let Some(offset) = newness.zone_offset(row, now).filter(|_| self.guards_zone) {
-                return Verdict::Settle(self.hold(row, offset));
-            }
-            if let Some(deliver_at) = row.deliver_at.filter(|deliver_at| *deliver_at > now) {
-                return if due_at == deliver_at { Verdict::Leave(Some(due_at)) } else { Verdict::Postpone(deliver_at) };
-            }
-        }
-        let early = row.is_untouched() && self.is_head_start(due_at - row.created_at);
-        // A blocked row's turn comes when its key is free, which the claim looks up.
-        let due_at = if row.cause() == Some(Cause::Blocked) { row.deliver_at.unwrap_or(now) } else { due_at };
-        if due_at > now && !early {
-            Verdict::Leave(Some(due_at))
-        } else if row.has_expired(self.policies.unloaded.ttl, now) {
-            Verdict::Settle(Settlement::expired(row))
-        } else {
-            Verdict::Send
+    /// `wrong_zone` is the offset by which the table's new rows, this one among them, seem to be off.
+    pub fn judge(&self, row: &Row, now: Time, wrong_zone: Option<TimeDelta>) -> Verdict {
+        let verdict = self.judge_by_its_times(row, now);
+        // A hold is for a row that the offset would make expire, or go at the wrong time.
+        let is_harmless = |offset: &TimeDelta| {
+            let has_ttl = row.expiry(self.policies.longest_ttl).is_some();
+            let outlives_its_ttl = has_ttl && *offset > TimeDelta::zero();
+            let may_expire = has_ttl && row.has_expired(self.policies.shortest_ttl, now);
+            verdict == Verdict::Send && row.deliver_at.is_none() && !outlives_its_ttl && !may_expire
+        };
+        match wrong_zone.filter(|offset| row.state == RowState::New && !is_harmless(offset)) {
+            Some(offset) => Verdict::Settle(self.hold(row, offset)),
+            None => verdict,
         }
     }
 
-    /// Whether an untouched row that is due this long after its creation goes at once.
+    fn judge_by_its_times(&self, row: &Row, now: Time) -> Verdict {
+        let next_retry_at = row.next_retry_at.unwrap_or(now);
+        let due_at = match row.state {
+            RowState::Ended | RowState::Held => return Verdict::Leave(None),
+            RowState::Leased if next_retry_at > now => return Verdict::Leave(Some(next_retry_at)),
+            RowState::New if self.is_head_start(next_retry_at - row.created_at) => now,
+            // Its turn comes when its key is free, which the claim looks up.
+            RowState::Blocked => now,
+            _ => next_retry_at,
+        };
+        match row.deliver_at.filter(|deliver_at| *deliver_at > now) {
+            Some(deliver_at) if deliver_at == next_retry_at => Verdict::Leave(Some(deliver_at)),
+            Some(deliver_at) => Verdict::Postpone(deliver_at),
+            None if due_at > now => Verdict::Leave(Some(due_at)),
+            None if row.has_expired(self.policies.unloaded.ttl, now) => Verdict::Settle(Settlement::expired(row)),
+            None => Verdict::Send,
+        }
+    }
+
+    /// Whether a new row that is due this long after its creation goes at once.
     pub fn is_head_start(&self, delay: TimeDelta) -> bool {
         delay.to_std().unwrap_or_default() <= self.head_start + HEAD_START_SLACK
     }
@@ -74,6 +84,12 @@ impl Rules {
         }
     }
 
+    /// Without a `last_error`, a row that has spent a retry would count as leased.
+    pub fn postpone(&self, row: &Row, until: Time) -> Change {
+        let reason = || format!("{}: waits for its deliver_at", Cause::NotStarted);
+        Change::waiting(row, Some(until), (row.state != RowState::New).then(reason))
+    }
+
     /// Takes a row that waits for its ordering key out of the poller's way, until its TTL ends.
     pub fn block(&self, row: &Row, now: Time) -> Change {
         let last_error = format!("{}: waits for another row with its ordering key", Cause::Blocked);
@@ -83,17 +99,7 @@ impl Rules {
 
     /// A row whose last try ended in a lapsed lease may be what killed that process.
     pub fn must_go_alone(&self, row: &Row) -> bool {
-        row.is_unsettled() && row.retry_count as usize > self.policies.fewest_retries
-    }
-
-    /// How the `last_error` of a row starts that is held under this zone. Under another zone it is free again.
-    pub fn hold_mark(&self) -> String {
-        format!("{}: {} ", Cause::ZoneMismatch, self.zone)
-    }
-
-    fn is_held(&self, row: &Row) -> bool {
-        row.cause() == Some(Cause::ZoneMismatch)
-            && row.last_error.as_ref().is_some_and(|text| text.starts_with(&self.hold_mark()))
+        row.state == RowState::Leased && row.retry_count as usize > self.policies.fewest_retries
     }
 
     /// Leaves `next_retry_at` alone: a time written in the wrong zone would park the row once that is mended.
@@ -101,7 +107,7 @@ impl Rules {
         let last_error = format!(
             "{}puts this new row's created_at {} from the database's clock; \
              set database.time_zone to the zone that the application writes in",
-            self.hold_mark(),
+            hold_mark(self.zone),
             format_offset(offset)
         );
         Settlement {

@@ -2,7 +2,7 @@
 
 use std::{collections::HashMap, time::Duration};
 
-use super::{Cause, Failure, Fault, Row, Status, Time, between};
+use super::{Cause, Failure, Fault, Row, RowState, Status, Time, between};
 
 /// Follows the code in `last_error` once the quick retries are used up.
 pub const SLOW_LANE_MARK: &str = " (slow lane)";
@@ -29,7 +29,8 @@ pub struct Policies {
     by_kind: HashMap<String, Policy>,
     /// For a row whose kind is not known: at its claim, or when it cannot be loaded. It expires last of all.
     pub unloaded: Policy,
-    /// The longest of the TTLs that are set.
+    /// Of the TTLs that are set.
+    pub shortest_ttl: Option<Duration>,
     pub longest_ttl: Option<Duration>,
     pub fewest_retries: usize,
 }
@@ -37,10 +38,18 @@ pub struct Policies {
 impl Policies {
     pub fn new(default: Policy, by_kind: HashMap<String, Policy>) -> Self {
         let all = || by_kind.values().chain([&default]);
+        let shortest_ttl = all().filter_map(|policy| policy.ttl).min();
         let longest_ttl = all().filter_map(|policy| policy.ttl).max();
         let ttl = longest_ttl.filter(|_| all().all(|policy| policy.ttl.is_some()));
         let fewest_retries = all().map(|policy| policy.backoff.len()).min().unwrap_or_default();
-        Self { unloaded: Policy { ttl, ..default.clone() }, default, by_kind, longest_ttl, fewest_retries }
+        Self {
+            unloaded: Policy { ttl, ..default.clone() },
+            default,
+            by_kind,
+            shortest_ttl,
+            longest_ttl,
+            fewest_retries,
+        }
     }
 
     pub fn of(&self, kind: Option<&str>) -> &Policy {
@@ -106,7 +115,7 @@ impl Settlement {
     pub(super) fn expired(row: &Row) -> Self {
         let last = match &row.last_error {
             Some(last_error) => format!("; before that: {last_error}"),
-            None if row.is_unsettled() => "; the last try's outcome is unknown".to_owned(),
+            None if row.state == RowState::Leased => "; the last try's outcome is unknown".to_owned(),
             None => String::new(),
         };
         let last_error = format!("{}: the TTL ended{last}", Cause::Expired);

@@ -15,7 +15,7 @@ pub use self::{
     failure::{Cause, Failure, Fault},
     life::{Change, Disposition, Outcome, Policies, Policy, SLOW_LANE_MARK, Settlement, after_attempt},
     source::Source,
-    zone::{Newness, format_offset, zone_offset},
+    zone::{Newness, ZoneGuard, format_offset, hold_mark, zone_offset},
 };
 
 /// An instant on the database's clock.
@@ -80,6 +80,24 @@ impl Status {
     }
 }
 
+/// Where a row is in its life. All states but the last are PENDING in the table.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum RowState {
+    /// As the application wrote it.
+    New,
+    /// Claimed, with no result yet: in flight until `next_retry_at`, and after that its lease has lapsed.
+    Leased,
+    /// Waits for `next_retry_at`, for the reason in `last_error`.
+    Waiting,
+    /// As `Waiting`, with its quick retries used up.
+    SlowLane,
+    /// Waits for an earlier row with its ordering key.
+    Blocked,
+    /// Waits because the table's time zone looks wrong.
+    Held,
+    Ended,
+}
+
 /// How the relay came upon a row.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Trigger {
@@ -104,7 +122,9 @@ pub struct Row {
     pub id: RowId,
     /// `None` for a word of the application's that the relay does not know.
     pub status: Option<Status>,
+    pub state: RowState,
     pub retry_count: u32,
+    /// `None` also for a blank one.
     pub last_error: Option<String>,
     /// `None` is due at once.
     pub next_retry_at: Option<Time>,
@@ -124,6 +144,7 @@ impl Row {
         Self {
             id,
             status: Some(Status::Pending),
+            state: RowState::New,
             retry_count: 0,
             last_error: None,
             next_retry_at: None,
@@ -141,18 +162,16 @@ impl Row {
         Cause::of(self.last_error.as_deref()?)
     }
 
-    /// No relay has tried the row. A hold for its time zone is no try.
-    pub fn is_untouched(&self) -> bool {
-        self.retry_count == 0 && (self.last_error.is_none() || self.cause() == Some(Cause::ZoneMismatch))
-    }
-
-    /// A claim raises `retry_count` and clears `last_error`; a settle that leaves the row PENDING writes one.
-    pub fn is_unsettled(&self) -> bool {
-        self.status == Some(Status::Pending) && self.retry_count > 0 && self.last_error.is_none()
-    }
-
     pub fn is_in_flight(&self, now: Time) -> bool {
-        self.is_unsettled() && self.next_retry_at.is_some_and(|lease_end| lease_end > now)
+        self.state == RowState::Leased && self.next_retry_at.is_some_and(|lease_end| lease_end > now)
+    }
+
+    /// Whether a request for the row may have gone out since it was written or replayed.
+    pub fn was_tried(&self) -> bool {
+        match self.state {
+            RowState::New | RowState::Held | RowState::Blocked => self.retry_count > 0,
+            _ => self.retry_count > 0 || !matches!(self.cause(), Some(Cause::NotStarted | Cause::Replayed)),
+        }
     }
 
     /// When the row could first have gone.

@@ -35,14 +35,33 @@ fn rules(policy: Policy) -> Rules {
     }
 }
 
+/// The row as a relay in Seoul's zone would read it.
+fn decoded(row: Row) -> Row {
+    let mark = hold_mark(chrono_tz::Asia::Seoul);
+    Row { state: RowState::decode(row.status, row.retry_count, row.last_error.as_deref(), &mark), ..row }
+}
+
 fn apply(row: &Row, change: Change) -> Row {
-    Row {
+    decoded(Row {
         status: Some(change.status),
         retry_count: change.retry_count,
         next_retry_at: change.next_retry_at.or(row.next_retry_at),
         last_error: change.last_error,
         ..row.clone()
-    }
+    })
+}
+
+/// Shows the guard one claim's rows, each shifted by so many minutes. Returns the offset that it suspects for each.
+fn suspected(guard: &mut ZoneGuard, minutes: impl IntoIterator<Item = i64>) -> Vec<Option<i64>> {
+    let shifts: Vec<_> = minutes.into_iter().map(TimeDelta::minutes).collect();
+    guard.observe(shifts.iter().copied());
+    shifts.into_iter().map(|shift| guard.wrong_zone(shift).map(|offset| offset.num_minutes())).collect()
+}
+
+fn suspected_alone(newness: Newness, row: &Row, now: Time) -> Option<TimeDelta> {
+    let (mut guard, shift) = (ZoneGuard::default(), newness.shift(row, now)?);
+    guard.observe([shift].into_iter());
+    guard.wrong_zone(shift)
 }
 
 fn failing(fault: Fault) -> Outcome {
@@ -62,8 +81,8 @@ fn the_rental_schedule_retries_three_times_and_then_fails() {
 }
 
 #[test]
-fn only_an_untouched_row_within_the_head_start_goes_early() {
-    let judge = |row| rules(rental_policy()).judge(&row, at(0), Newness::Unknown);
+fn only_a_new_row_within_the_head_start_goes_early() {
+    let judge = |row| rules(rental_policy()).judge(&decoded(row), at(0), None);
     assert_eq!(judge(Row { next_retry_at: Some(at(61)), ..new_row() }), Verdict::Send);
     assert_eq!(judge(Row { next_retry_at: Some(at(62)), ..new_row() }), Verdict::Leave(Some(at(62))));
     assert_eq!(judge(Row { retry_count: 1, ..new_row() }), Verdict::Leave(Some(at(60))));
@@ -73,40 +92,72 @@ fn only_an_untouched_row_within_the_head_start_goes_early() {
 
 #[test]
 fn a_held_row_stays_until_the_zone_changes() {
-    let wrong = rules(rental_policy());
-    let row = written_at(-9 * 3600);
-    let Verdict::Settle(hold) = wrong.judge(&row, at(1), Newness::CommittedAt(at(0))) else { panic!("not held") };
+    let (rules, row) = (rules(rental_policy()), written_at(-9 * 3600));
+    let Verdict::Settle(hold) = rules.judge(&row, at(1), Some(TimeDelta::hours(-9))) else { panic!("not held") };
     let held = apply(&row, hold.change);
     assert!(held.last_error.as_ref().unwrap().contains("-09:00"));
-    assert_eq!(wrong.judge(&held, at(5000), Newness::Unknown), Verdict::Leave(None));
-
-    let mended = Rules { zone: chrono_tz::UTC, ..wrong };
-    assert_eq!(mended.judge(&Row { last_error: held.last_error, ..new_row() }, at(5), Newness::Unknown), Verdict::Send);
+    assert_eq!(rules.judge(&held, at(5000), None), Verdict::Leave(None));
+    assert_eq!(RowState::decode(held.status, 0, held.last_error.as_deref(), &hold_mark(chrono_tz::UTC)), RowState::New);
 }
 
 #[test]
-fn a_row_is_not_held_for_a_hint_that_waited_or_where_no_zone_is_read() {
-    let rules = rules(Policy { ttl: Some(Duration::from_secs(86_400)), ..rental_policy() });
-    assert_eq!(rules.judge(&written_at(-90), at(900), Newness::CommittedAt(at(0))), Verdict::Send);
-    let on_timestamps = Rules { guards_zone: false, ..rules };
-    assert_eq!(on_timestamps.judge(&written_at(-3600), at(0), Newness::CommittedAt(at(0))), Verdict::Send);
+fn a_row_is_held_only_where_a_wrong_zone_would_harm_it() {
+    let is_held = |ttl_hours: Option<u64>, hours, deliver_at| {
+        let policy = Policy { ttl: ttl_hours.map(|hours| Duration::from_secs(hours * 3600)), ..rental_policy() };
+        let row = Row { deliver_at, ..written_at(hours * 3600) };
+        rules(policy).judge(&row, at(0), Some(TimeDelta::hours(hours))) != Verdict::Send
+    };
+    assert!(is_held(Some(1), -9, None) && is_held(Some(24), 9, None) && is_held(None, -9, Some(at(-3600))));
+    assert!(!is_held(Some(24), -9, None) && !is_held(None, -9, None) && !is_held(None, 9, None));
 }
 
 #[test]
-fn a_blocked_row_that_was_moved_waits_for_its_new_time() {
+fn the_zone_is_suspected_while_new_rows_agree() {
+    let mut guard = ZoneGuard::default();
+    // The third is from a slow transaction, and the fourth is backdated.
+    assert_eq!(suspected(&mut guard, [-540, -540, -544, -720]), [Some(-540), Some(-540), Some(-540), None]);
+    assert_eq!(suspected(&mut guard, [-540]), [Some(-540)]);
+    assert!(!guard.take_cleared());
+    assert_eq!(suspected(&mut guard, [-540, 0]), [None, None]);
+    assert!(guard.take_cleared() && !guard.take_cleared());
+}
+
+#[test]
+fn offsets_that_differ_clear_the_suspicion() {
+    let mut guard = ZoneGuard::default();
+    assert_eq!(suspected(&mut guard, -120..=-2), [None; 119]);
+    assert_eq!(suspected(&mut guard, [-60]), [Some(-60)]);
+    assert!(!guard.take_cleared());
+    assert_eq!(suspected(&mut guard, [-120]), [None]);
+    assert!(guard.take_cleared());
+}
+
+#[test]
+fn a_hint_that_waited_does_not_look_like_a_wrong_zone() {
+    assert_eq!(suspected_alone(Newness::CommittedAt(at(0)), &written_at(-30), at(870)), None);
+}
+
+#[test]
+fn a_row_in_any_state_waits_for_its_deliver_at() {
     let rules = rules(rental_policy());
-    let moved = Row { deliver_at: Some(at(3600)), ..apply(&new_row(), rules.block(&new_row(), at(0))) };
-    assert_eq!(rules.judge(&moved, at(5), Newness::Unknown), Verdict::Leave(Some(at(3600))));
-    assert_eq!(rules.judge(&moved, at(3600), Newness::Unknown), Verdict::Send);
+    let blocked = apply(&new_row(), rules.block(&new_row(), at(0)));
+    let noted = decoded(Row { last_error: Some("the writer's note".into()), next_retry_at: None, ..new_row() });
+    let lapsed = decoded(Row { retry_count: 1, next_retry_at: Some(at(0)), ..new_row() });
+    for row in [new_row(), blocked, noted, lapsed].map(|row| Row { deliver_at: Some(at(3600)), ..row }) {
+        assert_eq!(rules.judge(&row, at(5), None), Verdict::Postpone(at(3600)));
+        let postponed = apply(&row, rules.postpone(&row, at(3600)));
+        assert!(!postponed.is_in_flight(at(5)));
+        assert_eq!(rules.judge(&postponed, at(5), None), Verdict::Leave(Some(at(3600))));
+        assert_eq!(rules.judge(&postponed, at(3600), None), Verdict::Send);
+    }
 }
 
 #[test]
 fn an_old_row_that_a_poll_already_saw_is_not_taken_for_a_wrong_zone() {
-    let rules = rules(Policy { ttl: Some(Duration::from_secs(86_400)), ..rental_policy() });
     let poll = |newness: Newness, second| newness.after_poll(at(second), (second >= 60).then_some((at(60), at(60))));
     for first_poll in [0, 3600] {
         let newness = (first_poll..=3600).fold(Newness::Unknown, poll);
-        assert_eq!(rules.judge(&new_row(), at(3600), newness), Verdict::Send);
+        assert_eq!(newness.shift(&new_row(), at(3600)), None);
     }
 }
 
@@ -117,8 +168,8 @@ fn a_row_is_known_to_be_new_even_if_every_poll_sees_rows_from_its_wrong_zone() {
         newness.after_poll(at(second), seen.next_retry_at.zip(last.next_retry_at))
     };
     let newness = poll(poll(Newness::Unknown, 0, &seen), 1, &new);
-    assert_eq!(newness.zone_offset(&seen, at(1)), None);
-    assert_eq!(newness.zone_offset(&new, at(1)), Some(TimeDelta::hours(-1)));
+    assert_eq!(newness.shift(&seen, at(1)), None);
+    assert_eq!(newness.shift(&new, at(1)), Some(TimeDelta::hours(-1)));
 }
 
 /// What can happen to a claim: an outcome, or `None` for a crash.
@@ -162,7 +213,7 @@ proptest! {
         let (mut row, mut now) = (new_row(), at(0));
         let expiry = row.expiry(policy.ttl).unwrap_or(Time::MAX_UTC);
         for (outcome, millis, luck) in events {
-            match rules.judge(&row, now, Newness::Unknown) {
+            match rules.judge(&row, now, None) {
                 Verdict::Send => prop_assert!(now < expiry, "sent late"),
                 Verdict::Settle(settlement) => {
                     prop_assert!(now >= expiry && settlement.change.status == Status::Expired, "expired early");
@@ -174,7 +225,7 @@ proptest! {
             let leased = apply(&row, rules.lease(&row, now));
             let just_before_the_end = now + rules.lease - Duration::from_micros(1);
             prop_assert!(leased.is_in_flight(just_before_the_end));
-            prop_assert_eq!(rules.judge(&leased, just_before_the_end, Newness::Unknown), Verdict::Leave(leased.next_retry_at));
+            prop_assert_eq!(rules.judge(&leased, just_before_the_end, None), Verdict::Leave(leased.next_retry_at));
             let Some(outcome) = outcome else {
                 (now, row) = (leased.next_retry_at.unwrap(), leased);
                 continue;
@@ -187,7 +238,7 @@ proptest! {
             prop_assert_eq!(settled.retry_count, row.retry_count + u32::from(disposition == Disposition::Retry));
             prop_assert_eq!(disposition == Disposition::Sent, outcome.is_ok());
             prop_assert_eq!(settled.cause().is_none(), outcome.is_ok());
-            prop_assert!(!settled.is_unsettled());
+            prop_assert!(settled.state != RowState::Leased);
             let Err(failure) = outcome else { break };
             let asked = failure.retry_after.unwrap_or_default();
             let spends = matches!(failure.fault, Fault::Transient | Fault::Recipient);
@@ -215,16 +266,16 @@ proptest! {
 
     #[test]
     fn an_ended_row_is_never_claimed(status in prop::sample::select(Status::ENDED.to_vec()), now in -9000..9000_i64) {
-        let row = Row { status: Some(status), ..new_row() };
-        prop_assert_eq!(rules(rental_policy()).judge(&row, at(now), Newness::CommittedAt(at(now))), Verdict::Leave(None));
+        let row = decoded(Row { status: Some(status), ..new_row() });
+        prop_assert_eq!(rules(rental_policy()).judge(&row, at(now), None), Verdict::Leave(None));
     }
 
     #[test]
-    fn a_new_row_is_held_exactly_when_it_is_off_by_a_zone_offset(quarters in -104..=104_i64, skew in -440..440_i64) {
+    fn a_lone_new_row_is_suspected_exactly_when_it_is_off_by_a_zone_offset(quarters in -104..=104_i64, skew in -440..440_i64) {
         let row = written_at(quarters * 900 + skew);
         let expected = (quarters != 0 && skew.abs() <= 60).then(|| TimeDelta::minutes(quarters * 15));
-        prop_assert_eq!(Newness::CommittedAt(at(0)).zone_offset(&row, at(0)), expected);
+        prop_assert_eq!(suspected_alone(Newness::CommittedAt(at(0)), &row, at(0)), expected);
         let polled = Newness::Unknown.after_poll(at(0), None).after_poll(at(0), row.next_retry_at.filter(|due| *due <= at(0)).map(|due| (due, due)));
-        prop_assert_eq!(polled.zone_offset(&row, at(0)), expected);
+        prop_assert_eq!(suspected_alone(polled, &row, at(0)), expected);
     }
 }

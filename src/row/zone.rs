@@ -1,13 +1,16 @@
 //! Tells a wrong `database.time_zone` from the `created_at` of rows that are known to be new.
 
-use std::ops::RangeInclusive;
+use std::{collections::BTreeMap, ops::RangeInclusive};
 
 use chrono::TimeDelta;
+use chrono_tz::Tz;
 
-use super::{Row, Time};
+use super::{Cause, Row, RowState, Time};
 
 const OFFSET_STEP: TimeDelta = TimeDelta::minutes(15);
 const TOLERANCE: TimeDelta = TimeDelta::minutes(1);
+const SLOW_TRANSACTION: TimeDelta = TimeDelta::minutes(10);
+const MOST_VOTES: i64 = 100;
 /// From UTC-12 to UTC+14.
 const WIDEST_OFFSET: TimeDelta = TimeDelta::hours(26);
 
@@ -34,22 +37,87 @@ impl Newness {
         if unremarkable || self == Self::Unknown { Self::Polled { polled_at, earliest_due, latest_due } } else { self }
     }
 
-    pub(super) fn zone_offset(self, row: &Row, now: Time) -> Option<TimeDelta> {
+    /// How far the row's `created_at` is from the time at which it was really written, if that is known.
+    pub fn shift(self, row: &Row, now: Time) -> Option<TimeDelta> {
         let due_at = row.next_retry_at.unwrap_or(row.created_at);
-        let since = match self {
-            Self::CommittedAt(time) => return zone_offset(row.created_at, time..=time),
+        let written = match self {
+            Self::CommittedAt(time) => time..=time,
+            _ if row.state != RowState::New => return None,
             Self::Polled { polled_at, earliest_due, latest_due }
                 if due_at <= polled_at && !(earliest_due..=latest_due).contains(&due_at) =>
             {
-                polled_at
+                polled_at.min(now)..=now
             }
+            Self::Polled { .. } if (row.created_at - now).abs() <= TOLERANCE => now..=now,
             // Nothing is known, but no row is from the future.
-            _ if row.created_at <= now => return None,
-            Self::Polled { polled_at, .. } => polled_at,
-            Self::Unknown => now,
+            _ if row.created_at <= now + TOLERANCE => return None,
+            Self::Polled { polled_at, .. } => polled_at.min(now)..=now,
+            Self::Unknown => now..=now,
         };
-        zone_offset(row.created_at, since.min(now)..=now)
+        zone_offset(row.created_at, written.clone()).or(Some(row.created_at - *written.end()))
     }
+}
+
+/// A wrong zone shifts every new row by the same whole offset. So it is suspected only while new rows agree.
+#[derive(Debug, Default)]
+pub struct ZoneGuard {
+    suspicion: Option<Suspicion>,
+    is_cleared: bool,
+}
+
+#[derive(Debug, Clone, Copy)]
+struct Suspicion {
+    offset: TimeDelta,
+    /// Rows that agree, less those that differ. One backdated row must not free a thousand to expire.
+    votes: i64,
+}
+
+impl Suspicion {
+    /// A slow transaction makes a row look older still.
+    fn explains(&self, shift: TimeDelta) -> bool {
+        (self.offset - SLOW_TRANSACTION..=self.offset + TOLERANCE).contains(&shift)
+    }
+}
+
+impl ZoneGuard {
+    /// Takes in the shifts of one claim's new rows.
+    pub fn observe(&mut self, shifts: impl Iterator<Item = TimeDelta> + Clone) {
+        if shifts.clone().any(|shift| shift.abs() <= TOLERANCE) {
+            *self = Self { suspicion: None, is_cleared: true };
+            return;
+        }
+        let mut counts = BTreeMap::new();
+        for offset in shifts.clone().filter_map(whole_offset) {
+            *counts.entry(offset).or_insert(0) += 1;
+        }
+        let commonest = counts.iter().max_by_key(|(_, count)| **count).map(|(offset, _)| *offset);
+        let Some(mut suspicion) = self.suspicion.or(commonest.map(|offset| Suspicion { offset, votes: 0 })) else {
+            return;
+        };
+        let agreeing = counts.get(&suspicion.offset).copied().unwrap_or(0);
+        let differing = shifts.filter(|shift| !suspicion.explains(*shift)).count() as i64;
+        suspicion.votes = (suspicion.votes + agreeing - differing).min(MOST_VOTES);
+        *self = Self { suspicion: Some(suspicion).filter(|it| it.votes > 0), is_cleared: suspicion.votes <= 0 };
+    }
+
+    /// The suspected offset, if it explains a row with this shift.
+    pub fn wrong_zone(&self, shift: TimeDelta) -> Option<TimeDelta> {
+        self.suspicion.filter(|suspicion| suspicion.explains(shift)).map(|suspicion| suspicion.offset)
+    }
+
+    /// Whether new rows have cleared the zone of suspicion since the last call.
+    pub fn take_cleared(&mut self) -> bool {
+        std::mem::take(&mut self.is_cleared)
+    }
+}
+
+/// How the `last_error` of a row starts that is held under this zone. Under another zone it is free again.
+pub fn hold_mark(zone: Tz) -> String {
+    format!("{}: {zone} ", Cause::ZoneMismatch)
+}
+
+fn whole_offset(shift: TimeDelta) -> Option<TimeDelta> {
+    zone_offset(Time::UNIX_EPOCH + shift, Time::UNIX_EPOCH..=Time::UNIX_EPOCH)
 }
 
 /// The whole zone offset that separates `created_at` from the span in which the row was really written.

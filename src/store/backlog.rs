@@ -2,11 +2,8 @@
 
 use std::time::Duration;
 
-use super::{
-    Result, Store,
-    sql::{literal, time_literal},
-};
-use crate::row::{SLOW_LANE_MARK, Status, between};
+use super::{Result, Store, sql::time_literal};
+use crate::row::{RowState, Status, between};
 
 #[derive(Debug, Clone, Copy, Default)]
 pub struct Backlog {
@@ -22,17 +19,17 @@ impl Store {
     pub async fn backlog(&self) -> Result<Backlog> {
         let (table, now) = (self.table(), self.now());
         let pending = format!("FROM {} WHERE {}", table.by_due_time(), table.is(Status::Pending));
-        let (created_at, last_error) = (&table.created_at, &table.last_error);
+        let created_at = &table.created_at;
         let (waits, start) = match &table.deliver_at {
             Some(at) => (format!("IFNULL({at} > {}, FALSE)", time_literal(at.latest_wall(now))), at.name.as_str()),
             None => ("FALSE".to_owned(), "NULL"),
         };
         let sql = format!(
-            "SELECT SUM(NOT {waits}), SUM({waits}), SUM(LOCATE({}, {last_error}) > 0), SUM({}), \
+            "SELECT SUM(NOT {waits}), SUM({waits}), SUM({}), SUM({}), \
                     MIN(IF({start} IS NULL OR {start} < {created_at}, {created_at}, NULL)), \
                     MIN(IF({start} >= {created_at}, {start}, NULL)) {pending}",
-            literal(SLOW_LANE_MARK),
-            self.is_held(&table),
+            table.is_in(RowState::SlowLane),
+            table.is_in(RowState::Held),
         );
         let mut cells = self.pool.session().await?.patient().row(&sql).await?;
         let [pending, scheduled, slow_lane, held] = std::array::from_fn(|_| cells.number().unwrap_or(0));

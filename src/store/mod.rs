@@ -8,6 +8,7 @@ mod claim;
 mod clock;
 mod error;
 mod find;
+mod held;
 mod ids;
 mod load;
 pub mod mend;
@@ -21,13 +22,15 @@ mod scan;
 mod schema;
 mod settle;
 mod sql;
+mod state;
 mod table;
 mod time_column;
+mod writes;
 
 use std::sync::Arc;
 
 use chrono_tz::Tz;
-use parking_lot::RwLock;
+use parking_lot::{Mutex, RwLock};
 
 pub use self::{
     address::Address,
@@ -44,10 +47,10 @@ pub use self::{
     scan::{Cursor, Route},
     settle::Settled,
 };
-use self::{load::Statements, pool::Session, schema::Schema, table::Table};
+use self::{claim::Quarantine, load::Statements, pool::Session, schema::Schema, table::Table};
 use crate::{
     config::{Config, Outbox},
-    row::{Rules, Time},
+    row::{Rules, Time, ZoneGuard},
 };
 
 /// The outbox table, checked and ready for work.
@@ -57,6 +60,8 @@ pub struct Store {
     outbox: Outbox,
     table: RwLock<Arc<Table>>,
     statements: Statements,
+    zone_guard: Mutex<ZoneGuard>,
+    quarantine: Mutex<Quarantine>,
 }
 
 impl Pool {
@@ -83,16 +88,22 @@ impl Store {
         };
 
         let statements = Statements::prepare(&mut session, &table, config).await?;
-        Ok(Self { pool, rules, outbox: config.outbox.clone(), table: RwLock::new(Arc::new(table)), statements })
+        Ok(Self {
+            pool,
+            rules,
+            outbox: config.outbox.clone(),
+            table: RwLock::new(Arc::new(table)),
+            statements,
+            zone_guard: Mutex::default(),
+            quarantine: Mutex::default(),
+        })
     }
 
     /// Checks that the user may claim rows, and that the server can.
     pub async fn check_claims(&self) -> Result<()> {
         let table = self.table();
         let mut session = self.pool.session().await?;
-        let update =
-            format!("UPDATE {0} SET {1} = {1}, {2} = {2} WHERE FALSE", table.name, table.status, table.retry_count);
-        session.prepare(&update).await.map_err(|error| {
+        session.prepare(&table.empty_update()).await.map_err(|error| {
             error.explain(|error| {
                 format!(
                     "cannot claim rows: {error}; grant SELECT, UPDATE and DELETE on {} to the relay's user",

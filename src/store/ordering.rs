@@ -14,7 +14,7 @@ use super::{
     sql::{Cells, literal},
     table::{Ordering, Table},
 };
-use crate::row::{Cause, OrderingKey, Row, RowId, Status, Time};
+use crate::row::{OrderingKey, Row, RowId, RowState, Status, Time};
 
 pub(super) const RELEASE_KEYS: &str = "DO RELEASE_ALL_LOCKS()";
 
@@ -70,11 +70,11 @@ impl Table {
     /// The query for the keys that `wanted` selects as `relay_key`. It makes one index lookup a key for its first row
     /// that is not claimed, and one for those that are.
     fn look_up_keys(&self, ordering: &Ordering, wanted: &str) -> String {
-        let Self { id, name, retry_count, last_error, next_retry_at, updated_at, .. } = self;
+        let Self { id, name, next_retry_at, updated_at, .. } = self;
         let Ordering { key, index, .. } = ordering;
         let leased = match &ordering.leased {
             Some(column) => column.clone(),
-            None => format!("(IFNULL({retry_count}, 0) > 0 AND {last_error} IS NULL)"),
+            None => self.is_in(RowState::Leased),
         };
         let in_order = ordering.leased.iter().fold(key.clone(), |columns, leased| format!("{columns}, {leased}"));
         // Whatever the LIMIT, InnoDB reads up to 100 of the key's rows ahead, unless a BLOB is among the columns.
@@ -136,7 +136,7 @@ impl Store {
         let beyond = after.map_or_else(|| "IS NOT NULL".to_owned(), |after| format!("> {}", literal(&after.0)));
         let sql = format!(
             "SELECT {key}, {} FROM {} FORCE INDEX ({index}) WHERE {} AND {key} {beyond} ORDER BY {key} LIMIT {limit}",
-            table.error_starts_with(Cause::Blocked.code()),
+            table.is_in(RowState::Blocked),
             table.name,
             table.is(Status::Pending)
         );

@@ -224,11 +224,11 @@ impl Session {
     }
 
     /// Runs `statements`, each ended by a semicolon, and commits in the same round trip.
-    pub async fn commit(self, statements: &str) -> Result<()> {
+    pub async fn commit(mut self, statements: &str) -> Result<()> {
         self.commit_then(statements, "").await
     }
 
-    pub async fn commit_then(mut self, statements: &str, afterwards: &str) -> Result<()> {
+    pub async fn commit_then(&mut self, statements: &str, afterwards: &str) -> Result<()> {
         self.execute(&format!("{statements}COMMIT;{afterwards}")).await?;
         self.in_transaction = false;
         Ok(())

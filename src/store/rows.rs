@@ -1,4 +1,4 @@
-//! Reads rows' state columns, and writes changes to many rows in few statements.
+//! Reads rows' state columns.
 
 use std::{collections::HashSet, fmt::Write};
 
@@ -7,21 +7,12 @@ use chrono::{NaiveDateTime, TimeDelta};
 use super::{
     Error, Result,
     pool::Session,
-    sql::{Cells, id_list, id_literal, literal},
+    sql::{Cells, id_list},
     table::Table,
 };
-use crate::row::{Change, OrderingKey, Row, RowId, Status, Time};
+use crate::row::{OrderingKey, Row, RowId, RowState, Status, Time};
 
 const SHORTEST_RANGE: usize = 8;
-/// The server tries a CASE's branches one by one for each row, so its cost grows with the square of this.
-const LONGEST_CASE: usize = 100;
-
-/// A change to a locked row, and the `updated_at` to write with it.
-pub(super) struct RowWrite<'a> {
-    pub id: &'a RowId,
-    pub change: &'a Change,
-    pub stamp: Time,
-}
 
 impl Table {
     /// The select list that [`Table::read_row`] reads.
@@ -40,24 +31,15 @@ impl Table {
 
     /// Also returns `next_retry_at` as it stands, which is the row's place in the due index.
     pub fn read_row(&self, cells: &mut Cells, now: Time) -> Result<(Row, Option<NaiveDateTime>)> {
-        let id = self.read_id(cells)?;
-        let status = self.read_status(cells);
-        let retry_count = cells.number().unwrap_or(0);
-        let last_error = cells.text();
+        let row = self.read_state(cells, now)?;
         let (next_wall, created_wall, updated_wall) = (cells.due_wall(), cells.wall(), cells.wall());
         let created_at = created_wall.map_or(now, |wall| self.created_at.past(wall, now));
         let updated_at = updated_wall.map(|wall| self.updated_at.past(wall, now));
         let next_retry_at = next_wall.map(|next| match created_wall {
-            Some(created) if retry_count == 0 && last_error.is_none() => {
-                created_at + self.first_delay(created, next, now)
-            }
+            Some(created) if row.state == RowState::New => created_at + self.first_delay(created, next, now),
             _ => self.next_retry_at.planned(next, updated_at.unwrap_or(created_at)),
         });
         let row = Row {
-            id,
-            status,
-            retry_count,
-            last_error,
             next_retry_at,
             created_at,
             stored_created_at: created_wall,
@@ -71,8 +53,33 @@ impl Table {
                 .and_then(|_| cells.bytes())
                 .filter(|key| !key.is_empty())
                 .map(OrderingKey),
+            ..row
         };
         Ok((row, next_wall))
+    }
+
+    /// The select list that [`Table::read_fence`] reads.
+    pub fn fence_columns(&self) -> String {
+        let Self { id, status, retry_count, last_error, next_retry_at, updated_at, .. } = self;
+        format!("{id}, {status}, {retry_count}, {last_error}, {next_retry_at}, {updated_at}")
+    }
+
+    /// Only the columns that a claim writes.
+    pub fn read_fence(&self, cells: &mut Cells, now: Time) -> Result<Row> {
+        let mut row = self.read_state(cells, now)?;
+        row.next_retry_at = cells.wall().map(|wall| self.next_retry_at.planned(wall, now));
+        row.updated_at = cells.wall().map(|wall| self.updated_at.past(wall, now));
+        Ok(row)
+    }
+
+    /// The first four columns of either list.
+    fn read_state(&self, cells: &mut Cells, now: Time) -> Result<Row> {
+        let id = self.read_id(cells)?;
+        let status = self.read_status(cells);
+        let retry_count = cells.number().unwrap_or(0);
+        let last_error = cells.text().filter(|text| text.chars().any(|c| c != ' '));
+        let state = RowState::decode(status, retry_count, last_error.as_deref(), &self.hold_mark);
+        Ok(Row { status, state, retry_count, last_error, ..Row::new(id, now) })
     }
 
     pub fn read_id(&self, cells: &mut Cells) -> Result<RowId> {
@@ -80,7 +87,7 @@ impl Table {
         id.ok_or_else(|| Error::Unfit(format!("{} holds a value that is no id of its type", self.id)))
     }
 
-    pub fn read_status(&self, cells: &mut Cells) -> Option<Status> {
+    fn read_status(&self, cells: &mut Cells) -> Option<Status> {
         let word = cells.text()?;
         Status::ALL.into_iter().find(|status| self.statuses.word(*status).eq_ignore_ascii_case(&word))
     }
@@ -121,73 +128,5 @@ impl Table {
         }
         let sql = format!("SELECT {} FROM {} WHERE {}", self.id, self.by_id(), self.has_id(ids));
         session.rows(&sql).await?.into_iter().map(|mut cells| self.read_id(&mut cells)).collect()
-    }
-
-    pub fn write<'a>(&self, row: &'a Row, change: &'a Change, now: Time) -> RowWrite<'a> {
-        RowWrite { id: &row.id, change, stamp: self.updated_at.stamp(row.updated_at, now) }
-    }
-
-    /// UPDATE statements, each ended by a semicolon, for rows that the transaction has locked.
-    pub fn updates(&self, mut writes: Vec<RowWrite<'_>>) -> String {
-        let shape = |RowWrite { change, .. }: &RowWrite<'_>| {
-            (change.status as u8, change.retry_count, change.next_retry_at.is_some())
-        };
-        writes.sort_unstable_by_key(|write| (shape(write), write.id));
-        let mut sql = String::new();
-        for group in writes.chunk_by(|a, b| shape(a) == shape(b)) {
-            let is_uniform = group.iter().all(|write| (write.change, write.stamp) == (group[0].change, group[0].stamp));
-            sql.extend(group.chunks(if is_uniform { group.len() } else { LONGEST_CASE }).map(|rows| self.update(rows)));
-        }
-        sql
-    }
-
-    /// For rows that get the same status and count, and all or none a new due time.
-    fn update(&self, group: &[RowWrite<'_>]) -> String {
-        let Change { status, retry_count, next_retry_at, .. } = group[0].change;
-        let mut assignments = vec![
-            self.is(*status),
-            format!("{} = {}", self.retry_count, self.most_retries.min(*retry_count)),
-            self.assign(
-                &self.last_error,
-                group,
-                |write| write.change.last_error.as_deref(),
-                |text| self.error_literal(text),
-            ),
-            self.assign(&self.updated_at.name, group, |write| write.stamp, |stamp| self.updated_at.literal(stamp)),
-        ];
-        if next_retry_at.is_some() {
-            let next = &self.next_retry_at;
-            let due = |write: &RowWrite<'_>| next.ceiling(write.change.next_retry_at.unwrap_or(write.stamp));
-            assignments.push(self.assign(&next.name, group, due, |due| next.literal(due)));
-        }
-        let rows = self.has_id(group.iter().map(|write| write.id));
-        format!("UPDATE {} SET {} WHERE {rows};", self.by_id(), assignments.join(", "))
-    }
-
-    /// `column = value`, with a CASE for the rows whose value differs from the first row's.
-    fn assign<'a, T: PartialEq + Copy>(
-        &self,
-        column: &str,
-        group: &[RowWrite<'a>],
-        value: impl Fn(&RowWrite<'a>) -> T,
-        to_sql: impl Fn(T) -> String,
-    ) -> String {
-        let usual = value(&group[0]);
-        let mut exceptions = String::new();
-        for write in group.iter().filter(|write| value(write) != usual) {
-            let _ = write!(exceptions, " WHEN {} THEN {}", id_literal(write.id), to_sql(value(write)));
-        }
-        if exceptions.is_empty() {
-            format!("{column} = {}", to_sql(usual))
-        } else {
-            format!("{column} = CASE {}{exceptions} ELSE {} END", self.id, to_sql(usual))
-        }
-    }
-
-    fn error_literal(&self, last_error: Option<&str>) -> String {
-        last_error.map_or_else(
-            || "NULL".to_owned(),
-            |text| literal(text.chars().take(self.last_error_length).collect::<String>()),
-        )
     }
 }

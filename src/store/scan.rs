@@ -9,7 +9,7 @@ use super::{
     sql::{id_list, id_literal, literal, time_literal},
     table::Table,
 };
-use crate::row::{Cause, RowId, Status, Time};
+use crate::row::{RowId, RowState, Status, Time};
 
 /// Bounds a poll's cost when writers put arbitrary text in the destination column.
 const MOST_ROUTES: usize = 64;
@@ -79,10 +79,6 @@ impl Table {
 }
 
 impl Store {
-    pub(super) fn is_held(&self, table: &Table) -> String {
-        table.error_starts_with(&self.rules.hold_mark())
-    }
-
     /// The routes that may have pending rows. Those in `known` are among them however many others there are.
     pub async fn routes(&self, known: &[&str]) -> Result<Vec<Route>> {
         let table = self.table();
@@ -107,7 +103,7 @@ impl Store {
 
     pub async fn outlook(&self, route: &Route, now: Time) -> Result<Outlook> {
         let table = self.table();
-        let (next, not_held) = (&table.next_retry_at, format!("NOT {}", self.is_held(&table)));
+        let (next, not_held) = (&table.next_retry_at, format!("NOT {}", table.is_in(RowState::Held)));
         let first = |value: &str, condition: &str| {
             format!("(SELECT {value} FROM {})", table.page(route, &Cursor::default(), condition, 1))
         };
@@ -140,23 +136,19 @@ impl Store {
     /// where to go on if there may be more.
     pub async fn sweep(&self, route: &Route, after: &Cursor, limit: usize) -> Result<(Vec<RowId>, Option<Cursor>)> {
         let (table, now) = (self.table(), self.now());
-        let Table { id, retry_count, last_error, next_retry_at: next, created_at, .. } = &*table;
-        let mut untouched = format!(
-            "IFNULL({retry_count}, 0) = 0 AND ({last_error} IS NULL OR ({} AND NOT {}))",
-            table.error_starts_with(Cause::ZoneMismatch.code()),
-            self.is_held(&table)
-        );
+        let Table { id, next_retry_at: next, created_at, .. } = &*table;
+        let mut is_new = table.is_in(RowState::New);
         // With no end, the sweep also finds the rows that a wrong zone puts hours ahead. Scheduled rows need one.
         let mut end = "TRUE".to_owned();
         if let Some(deliver_at) = &table.deliver_at {
-            untouched += &format!(
+            is_new += &format!(
                 " AND ({deliver_at} IS NULL OR {deliver_at} <= {})",
                 time_literal(deliver_at.latest_wall(now))
             );
             end = format!("{next} <= {}", time_literal(next.latest_wall(now + self.rules.head_start + SWEEP_SKEW)));
         }
         let sql = format!(
-            "SELECT {id}, {next}, IF({untouched}, {created_at}, NULL) FROM {}",
+            "SELECT {id}, {next}, IF({is_new}, {created_at}, NULL) FROM {}",
             table.page(route, after, &end, limit)
         );
         let page = self.pool.session().await?.rows(&sql).await?;

@@ -12,7 +12,7 @@ use super::{
 };
 use crate::{
     config::{Outbox, Statuses},
-    row::{Status, Time},
+    row::{Status, Time, hold_mark},
 };
 
 /// Room for the longest code, and for the zone's name in a hold.
@@ -34,6 +34,7 @@ pub(super) struct Table {
     pub most_retries: u32,
     pub last_error: String,
     pub last_error_length: usize,
+    pub hold_mark: String,
     pub next_retry_at: TimeColumn,
     pub created_at: TimeColumn,
     pub updated_at: TimeColumn,
@@ -115,6 +116,7 @@ impl Table {
             most_retries: (1 << (count_bits.min(32) - 1)) - 1,
             last_error: last_error.quoted(),
             last_error_length,
+            hold_mark: hold_mark(zone),
             next_retry_at: fit.time("next_retry_at", &names.next_retry_at)?,
             created_at: fit.time("created_at", &names.created_at)?,
             updated_at: fit.time("updated_at", &fit.writable("updated_at", &names.updated_at)?.name)?,
@@ -144,11 +146,6 @@ impl Table {
 
     pub fn by_due_time(&self) -> String {
         format!("{} FORCE INDEX ({})", self.name, self.due_index)
-    }
-
-    /// The condition that `last_error` starts with `prefix`. It is never NULL.
-    pub fn error_starts_with(&self, prefix: &str) -> String {
-        format!("(LEFT({}, {}) <=> {})", self.last_error, prefix.chars().count(), literal(prefix))
     }
 }
 

@@ -91,22 +91,43 @@ async fn a_wrong_zone_expires_no_new_row_of_a_busy_application() {
 }
 
 #[tokio::test]
-async fn one_writer_in_a_wrong_zone_does_not_stop_the_others() {
-    let stack = stack().await;
-    let db = &stack.db;
-    let member = db.add_member("token").await;
-    let _relay = stack.relay().start().await;
+async fn rows_that_are_backdated_by_different_amounts_are_not_held() {
+    for (ttl, ending) in [("24h", Status::Sent), ("30s", Status::Expired)] {
+        let stack = stack().await;
+        let member = stack.db.add_member("token").await;
+        let relay = stack.relay().set("retry.ttl", ttl).start().await;
 
-    let in_utc = Push::to(member).aged(Duration::from_secs(9 * 3600));
-    let merely_late = Push::to(member).aged(Duration::from_secs(22 * 60));
-    let slightly_ahead = Push::to(member).created_at(seoul_now() + Duration::from_secs(40));
-    let ids = [in_utc, merely_late, slightly_ahead, Push::to(member)];
-    let ids = db.commit_all(&ids).await;
+        stack.db.bulk_insert(120, |n| Push::to(member).aged(Duration::from_secs(60 * (n as u64 + 1)))).await;
 
-    assert_held(&stack, ids[0], "-09:00").await;
-    db.wait_for_status(ids[1], Status::Expired).await;
-    sent_before_due(db, ids[2]).await;
-    sent_before_due(db, ids[3]).await;
+        stack.db.wait_until_none_pending().await;
+        assert_eq!(stack.db.count(ending).await, 120);
+        assert!(ending == Status::Expired || !relay.logs().contains("ZONE_MISMATCH"));
+    }
+}
+
+#[tokio::test]
+async fn a_row_that_is_on_time_or_off_by_another_amount_frees_the_held_ones() {
+    let run = async |binlog, minutes_ahead: u64, restarts| {
+        let stack = stack().await;
+        let db = &stack.db;
+        let member = db.add_member("token").await;
+        let ahead = |minutes: u64| Push::to(member).created_at(seoul_now() + Duration::from_secs(minutes * 60));
+        let command = in_zone(&stack, "Asia/Seoul", binlog);
+        let mut relay = command.start().await;
+        let held = db.commit(ahead(60)).await;
+        assert_held(&stack, held, "+01:00").await;
+        if restarts {
+            relay.terminate().await;
+            relay = command.start().await;
+        }
+
+        let other = db.commit(ahead(minutes_ahead)).await;
+
+        assert_all_sent(&stack, &[held, other]).await;
+        assert_no_retry_spent(db).await;
+        relay.wait_for_metric("held_rows", &[], 0.0).await;
+    };
+    tokio::join!(run(true, 0, false), run(true, 0, true), run(true, 180, false), run(false, 0, false));
 }
 
 #[tokio::test]

@@ -38,7 +38,8 @@ async fn the_documented_table_works_with_its_own_names_and_status_words() {
     let outbox = Outbox::without_table(&Mysql::shared().await).await;
     outbox.db.execute(&documented("other-tables.md", "sql", "CREATE TABLE")).await;
     let config = outbox.write_file("relay.toml", &documented("other-tables.md", "toml", "[outbox]"));
-    let command = outbox.relay_without_polls().config(config).set("retry.backoff", r#"["10ms"]"#);
+    let command =
+        outbox.relay_without_polls().config(config).set("retry.backoff", r#"["10ms"]"#).set("retry.ttl", "10m");
     assert!(command.output(&["migrate"]).await.expect_success().stdout.contains("left as it is"));
     outbox.hook.script(|request| Reply::status(if request.json()["ok"] == true { 200 } else { 500 }));
     let _relay = command.start().await;
@@ -79,7 +80,7 @@ async fn every_kind_of_id_comes_through_the_binlog_and_is_the_webhook_id() {
     if Mysql::shared().await.is_mariadb() {
         polled.push(("UUID", &quoted_uuid, UUID));
     }
-    let run = async |(definition, literal, shown), trigger| {
+    let run = async |(definition, literal, shown): (&str, &str, &str), trigger| {
         let (outbox, command) = table_with(&format!("MODIFY id {definition} NOT NULL")).await;
         let relay = command.start().await;
 
@@ -92,7 +93,10 @@ async fn every_kind_of_id_comes_through_the_binlog_and_is_the_webhook_id() {
             relay.metric("dispatch_total", &[("trigger", trigger), ("outcome", "retry")]).await > 0.0
         })
         .await;
-        assert_eq!(outbox.hook.requests()[1].header("webhook-id"), Some(shown));
+        let sent = outbox.hook.requests()[1].header("webhook-id").unwrap().to_owned();
+        // A number can be handed out again, so its row's time follows it.
+        let id = if definition.contains("INT") { sent.rsplit_once('-').unwrap().0 } else { &sent };
+        assert_eq!(id, shown);
     };
     let read = cases.map(|case| run(case, "binlog"));
     join_all(read.into_iter().chain(polled.into_iter().map(|case| run(case, "poller")))).await;

@@ -176,7 +176,7 @@ async fn expires_at_replaces_the_ttl_in_both_directions() {
     let past_expiry = outbox.insert("payload = 'past its expiry', expires_at = NOW() - INTERVAL 1 SECOND").await;
     let failing = outbox.insert("payload = 'failing', expires_at = NOW() + INTERVAL 10 MINUTE").await;
 
-    let _relay = outbox.relay().set("retry.backoff", r#"["1h"]"#).start().await;
+    let _relay = outbox.relay().set("retry.backoff", r#"["1h"]"#).set("retry.ttl", "24h").start().await;
 
     outbox.wait_for_status(kept, "SENT").await;
     for id in [past_ttl, past_expiry, failing] {
@@ -207,9 +207,11 @@ async fn the_stdout_config_prints_each_row_as_a_line_of_json() {
     let command = relay().without_fcm().config(shipped("config/stdout.toml"));
     let relay = command.database(&outbox.db).start().await;
 
-    outbox.insert(r"payload = 'two\nlines', kind = 'NOTE'").await;
+    outbox
+        .insert(r"payload = 'two\nlines', kind = 'NOTE', created_at = FROM_UNIXTIME(1700000000), next_retry_at = NOW()")
+        .await;
 
     eventually("a line is printed", async || relay.stdout().ends_with('\n')).await;
-    assert_eq!(relay.stdout(), "{\"id\":\"1\",\"kind\":\"NOTE\",\"payload\":\"two\\nlines\"}\n");
+    assert_eq!(relay.stdout(), "{\"id\":\"1-1700000000000000\",\"kind\":\"NOTE\",\"payload\":\"two\\nlines\"}\n");
     outbox.wait_for_status(1, "SENT").await;
 }

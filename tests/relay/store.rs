@@ -6,7 +6,7 @@ use std::time::Duration;
 use futures_util::future::join_all;
 use mysql_async::prelude::Queryable;
 use outbox_relay::config::Config;
-use outbox_relay::row::{self, Change, Newness, RowId};
+use outbox_relay::row::{self, Change, Newness, RowId, RowState};
 use outbox_relay::store::{Access, ClaimOutcome, Claimed, Cursor, Pool, Route, Selection, Settled, Store};
 use testkit::{Push, RentalDb, Status, eventually_some, rental_config, seoul_now};
 
@@ -279,4 +279,38 @@ async fn a_row_whose_last_try_lapsed_is_claimed_only_by_itself() {
     assert_eq!(batch.alone, row_ids(&[suspect]));
     let alone = claim_ids(&store, &[suspect]).await;
     assert_eq!(claimed_ids(&alone), batch.alone);
+}
+
+#[tokio::test]
+async fn the_server_and_the_relay_read_each_state_alike() {
+    use RowState::*;
+    let cases = [
+        (0, None, New),
+        (0, Some(""), New),
+        (0, Some("  "), New),
+        (0, Some("ZONE_MISMATCH: UTC puts this new row's created_at +09:00 from"), New),
+        (0, Some("ZONE_MISMATCH: Asia/Seoul puts this new row's created_at -09:00 from"), Held),
+        (1, None, Leased),
+        (4, Some(""), Leased),
+        (0, Some("BLOCKED: waits for another row with its ordering key"), Blocked),
+        (2, Some("BLOCKED: waits for another row with its ordering key"), Blocked),
+        (4, Some("UNAVAILABLE (slow lane): HTTP 503"), SlowLane),
+        (1, Some("REJECTED: it says (slow lane)"), Waiting),
+        (0, Some("REPLAYED: waits for its first new try"), Waiting),
+        (0, Some("a writer's note"), Waiting),
+    ];
+    let (db, store, _) = with_due_rows(0).await;
+    let push = Push::to(db.add_member("token").await);
+
+    for (retry_count, last_error, state) in cases {
+        let push = last_error.into_iter().fold(push.clone().retry_count(retry_count), Push::last_error);
+        let id = db.commit(push).await;
+
+        assert_eq!(store.find(&row_ids(&[id])[0]).await.unwrap().unwrap().state, state, "{last_error:?}");
+        for asked in [New, Leased, Waiting, SlowLane, Blocked, Held, Ended] {
+            let found = store.next_ids(&mut store.rows_in(asked), 1).await.unwrap();
+            assert_eq!(found.len(), usize::from(asked == state), "{last_error:?} as {asked:?}");
+        }
+        db.execute(&format!("DELETE FROM {}", outbox_row(id))).await;
+    }
 }

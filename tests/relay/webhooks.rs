@@ -38,7 +38,8 @@ async fn a_retry_keeps_its_id_and_is_signed_afresh_with_every_secret() {
 
     let requests = outbox.hook.wait_for_requests(2).await;
     for request in &requests {
-        assert_eq!(request.header("webhook-id"), Some("shop_1"));
+        let id = request.header("webhook-id");
+        assert!(id.is_some_and(|id| id.starts_with("shop_1-")) && id == requests[0].header("webhook-id"), "{id:?}");
         assert!(is_signed_with(SECRET, request) && is_signed_with(SECOND_SECRET, request));
     }
     let time = |index: usize| requests[index].header("webhook-timestamp").unwrap().parse::<u64>().unwrap();

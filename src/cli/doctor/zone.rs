@@ -11,7 +11,7 @@ use super::{Findings, findings::Level};
 use crate::{
     cli::output::span,
     config::Config,
-    row::{Row, Status, Time, between, format_offset, zone_offset},
+    row::{Row, RowState, Status, Time, between, format_offset, zone_offset},
     store::Store,
 };
 
@@ -24,13 +24,15 @@ const COINCIDENCE: TimeDelta = TimeDelta::seconds(10);
 
 /// `rows` starts with the newest.
 pub async fn check(store: &Store, config: &Config, rows: &[Row], findings: &mut Findings) {
-    let (zone, now, hold_mark) = (store.rules.zone, store.now(), store.rules.hold_mark());
+    let (zone, now) = (store.rules.zone, store.now());
     let is_pending = |row: &&Row| row.status == Some(Status::Pending);
-    let mut errors = rows.iter().filter(is_pending).filter_map(|row| row.last_error.as_ref());
-    if let Some(held) = errors.find(|error| error.starts_with(&hold_mark)) {
+    if let Some(held) = rows.iter().find(|row| row.state == RowState::Held).and_then(|row| row.last_error.as_ref()) {
         let detail = format!("the relay holds rows with {}", held.split(';').next().unwrap_or_default());
-        let fix = format!("{SET_THE_ZONE}; if one writer is off, mend it, then cancel and replay its rows");
-        return findings.fail(CHECK, detail, fix);
+        return findings.fail(
+            CHECK,
+            detail,
+            format!("{SET_THE_ZONE}; if it is right, the next row on time frees them"),
+        );
     }
     if config.outbox.is_own_table() {
         return findings.ok(CHECK, "the relay's own table does not depend on it");

@@ -38,7 +38,7 @@ mutate() {
 }
 
 mutate "the settle's condition" src/store/settle.rs \
-    'if *current == as_claimed' 'if *current == as_claimed || true' \
+    'if table.is_fenced(row, claimed.fence)' 'if table.is_fenced(row, claimed.fence) || true' \
     pushes_survive_a_round_of_faults 'a row was changed after it had ended|a stale result overwrote a newer state'
 
 mutate "the claim's lock" src/store/claim.rs \

@@ -182,7 +182,7 @@ async fn a_wrong_zone_shows_in_rows_that_were_written_with_no_relay_running() {
     let _relay = stack.relay().start().await;
     let id = stack.db.commit(push.created_at(seoul_now() - TimeDelta::hours(9))).await;
     stack.db.wait_for_row(id, "held", |row| row.error().starts_with("ZONE_MISMATCH")).await;
-    assert!(with_zone("Asia/Seoul").await.finds("error", "time zone", "-09:00").contains("cancel"));
+    assert!(with_zone("Asia/Seoul").await.finds("error", "time zone", "-09:00").contains("frees them"));
 }
 
 #[tokio::test]

@@ -116,7 +116,7 @@ async fn rows_held_for_their_time_zone_go_once_they_are_cancelled_and_replayed()
     let stack = stack().await;
     let push = Push::to(stack.db.add_member("token").await);
     let _relay = stack.relay().start().await;
-    let pushes = [-9, 2].map(|hours| push.clone().created_at(seoul_now() + TimeDelta::hours(hours)));
+    let pushes = [-9, -9].map(|hours| push.clone().created_at(seoul_now() + TimeDelta::hours(hours)));
     let ids = stack.db.commit_all(&pushes).await;
     for id in &ids {
         stack.db.wait_for_row(*id, "held", |row| row.error().starts_with("ZONE_MISMATCH")).await;

@@ -1,0 +1,164 @@
+//! Writes changes to many locked rows in few statements. A row that the table refuses holds up no other.
+
+use std::{collections::HashMap, fmt::Write};
+
+use super::{
+    Error, Result,
+    pool::Session,
+    sql::{id_literal, literal},
+    table::Table,
+};
+use crate::row::{Change, Row, RowId, Time};
+
+/// The server tries a CASE's branches one by one for each row, so its cost grows with the square of this.
+const LONGEST_CASE: usize = 100;
+/// It keeps the rows' locks, and fails if the whole transaction is gone.
+const UNDO: &str = "ROLLBACK TO before_writes";
+
+/// A change to a locked row.
+#[derive(Clone, Copy)]
+pub(super) struct RowWrite<'a> {
+    pub id: &'a RowId,
+    pub change: &'a Change,
+    /// The change's count, as far as the column holds it.
+    pub retry_count: u32,
+    pub stored_retry_count: u32,
+    pub updated_at: Time,
+}
+
+/// The writes that did not go as planned, because of a constraint or a trigger.
+#[derive(Default)]
+pub(super) struct Refusals {
+    /// Written, but with the `retry_count` that they had: the table caps it.
+    pub capped: Vec<RowId>,
+    pub refused: HashMap<RowId, Error>,
+}
+
+impl Table {
+    pub fn write<'a>(&self, row: &'a Row, change: &'a Change, now: Time) -> RowWrite<'a> {
+        RowWrite {
+            id: &row.id,
+            change,
+            retry_count: change.retry_count.min(self.most_retries),
+            stored_retry_count: row.retry_count,
+            updated_at: self.updated_at.stamp(row.updated_at, now),
+        }
+    }
+
+    /// Makes the writes, commits and runs `afterwards`: in one round trip, unless the table refuses a write.
+    pub async fn commit(&self, session: Session, writes: &[RowWrite<'_>], afterwards: &str) -> Result<Refusals> {
+        let mut session = session.reading();
+        let mut refusals = Refusals::default();
+        let updates = if writes.is_empty() { String::new() } else { self.revocable_updates(writes) };
+        match session.commit_then(&updates, afterwards).await {
+            Err(Error::Refused { .. }) if !writes.is_empty() => session.execute(UNDO).await?,
+            result => return result.map(|()| refusals),
+        };
+        // A missing grant or column is no row's fault.
+        session.execute(&self.empty_update()).await?;
+
+        let mut batches = vec![writes];
+        while let Some(batch) = batches.pop() {
+            let Some(error) = self.try_updates(&mut session, batch).await? else { continue };
+            let [write] = batch else {
+                batches.extend(batch.chunks(batch.len().div_ceil(2)));
+                continue;
+            };
+            // A count of 0 would not mark a lease.
+            let capped = RowWrite { retry_count: write.stored_retry_count, ..*write };
+            if (1..write.retry_count).contains(&capped.retry_count)
+                && self.try_updates(&mut session, &[capped]).await?.is_none()
+            {
+                refusals.capped.push(write.id.clone());
+            } else {
+                refusals.refused.insert(write.id.clone(), error);
+            }
+        }
+        session.commit_then("", afterwards).await?;
+        Ok(refusals)
+    }
+
+    /// Returns the server's refusal, if there is one. Then nothing is changed.
+    async fn try_updates(&self, session: &mut Session, writes: &[RowWrite<'_>]) -> Result<Option<Error>> {
+        match session.execute(&self.revocable_updates(writes)).await {
+            Err(error @ Error::Refused { .. }) => session.execute(UNDO).await.map(|_| Some(error.without_data())),
+            result => result.map(|_| None),
+        }
+    }
+
+    fn revocable_updates(&self, writes: &[RowWrite<'_>]) -> String {
+        format!("SAVEPOINT before_writes;{}", self.updates(writes.to_vec()))
+    }
+
+    /// Needs all that a write needs, and changes nothing.
+    pub fn empty_update(&self) -> String {
+        let Self { name, status, retry_count, last_error, next_retry_at, updated_at, .. } = self;
+        let columns = [status, retry_count, last_error, &next_retry_at.name, &updated_at.name];
+        format!("UPDATE {name} SET {} WHERE FALSE", columns.map(|column| format!("{column} = {column}")).join(", "))
+    }
+
+    /// UPDATE statements, each ended by a semicolon, for rows that the transaction has locked.
+    pub fn updates(&self, mut writes: Vec<RowWrite<'_>>) -> String {
+        let shape = |RowWrite { change, retry_count, .. }: &RowWrite<'_>| {
+            (change.status as u8, *retry_count, change.next_retry_at.is_some())
+        };
+        writes.sort_unstable_by_key(|write| (shape(write), write.id));
+        let mut sql = String::new();
+        for group in writes.chunk_by(|a, b| shape(a) == shape(b)) {
+            let is_uniform =
+                group.iter().all(|write| (write.change, write.updated_at) == (group[0].change, group[0].updated_at));
+            sql.extend(group.chunks(if is_uniform { group.len() } else { LONGEST_CASE }).map(|rows| self.update(rows)));
+        }
+        sql
+    }
+
+    /// For rows that get the same status and count, and all or none a new due time.
+    fn update(&self, group: &[RowWrite<'_>]) -> String {
+        let Change { status, next_retry_at, .. } = group[0].change;
+        let mut assignments = vec![
+            self.is(*status),
+            format!("{} = {}", self.retry_count, group[0].retry_count),
+            self.assign(
+                &self.last_error,
+                group,
+                |write| write.change.last_error.as_deref(),
+                |text| self.error_literal(text),
+            ),
+            self.assign(&self.updated_at.name, group, |write| write.updated_at, |stamp| self.updated_at.literal(stamp)),
+        ];
+        if next_retry_at.is_some() {
+            let next = &self.next_retry_at;
+            let due = |write: &RowWrite<'_>| next.ceiling(write.change.next_retry_at.unwrap_or(write.updated_at));
+            assignments.push(self.assign(&next.name, group, due, |due| next.literal(due)));
+        }
+        let rows = self.has_id(group.iter().map(|write| write.id));
+        format!("UPDATE {} SET {} WHERE {rows};", self.by_id(), assignments.join(", "))
+    }
+
+    /// `column = value`, with a CASE for the rows whose value differs from the first row's.
+    fn assign<'a, T: PartialEq + Copy>(
+        &self,
+        column: &str,
+        group: &[RowWrite<'a>],
+        value: impl Fn(&RowWrite<'a>) -> T,
+        to_sql: impl Fn(T) -> String,
+    ) -> String {
+        let usual = value(&group[0]);
+        let mut exceptions = String::new();
+        for write in group.iter().filter(|write| value(write) != usual) {
+            let _ = write!(exceptions, " WHEN {} THEN {}", id_literal(write.id), to_sql(value(write)));
+        }
+        if exceptions.is_empty() {
+            format!("{column} = {}", to_sql(usual))
+        } else {
+            format!("{column} = CASE {}{exceptions} ELSE {} END", self.id, to_sql(usual))
+        }
+    }
+
+    fn error_literal(&self, last_error: Option<&str>) -> String {
+        last_error.map_or_else(
+            || "NULL".to_owned(),
+            |text| literal(text.chars().take(self.last_error_length).collect::<String>()),
+        )
+    }
+}
