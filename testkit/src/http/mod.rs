@@ -3,9 +3,11 @@
 mod reply;
 mod script;
 mod server;
+mod silent;
 mod tls;
 
 pub use reply::{Gate, Reply};
 pub(crate) use script::Script;
 pub use server::{HttpRequest, HttpServer};
+pub use silent::SilentPort;
 pub use tls::TestCertificate;

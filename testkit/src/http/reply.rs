@@ -1,12 +1,17 @@
 //! What a fake does with a request.
 
+use std::convert::Infallible;
 use std::time::Duration;
 
 use bytes::Bytes;
-use http_body_util::Full;
+use futures_util::stream::{self, BoxStream, StreamExt};
+use http_body_util::{Either, Full, StreamBody};
 use hyper::Response;
+use hyper::body::Frame;
 use serde_json::Value;
 use tokio_util::sync::CancellationToken;
+
+pub(super) type Body = Either<Full<Bytes>, StreamBody<BoxStream<'static, Result<Frame<Bytes>, Infallible>>>>;
 
 /// Holds replies back until it is opened.
 #[derive(Clone, Debug, Default)]
@@ -33,6 +38,17 @@ pub struct Reply {
     delay: Duration,
     gate: Option<Gate>,
     lost: bool,
+    resets_stream: bool,
+    pace: Pace,
+}
+
+/// How the body follows the head.
+#[derive(Clone, Debug, Default)]
+enum Pace {
+    #[default]
+    AtOnce,
+    HeldBy(Gate),
+    Endless,
 }
 
 impl Reply {
@@ -65,6 +81,11 @@ impl Reply {
     /// Closes the connection, with all its streams, and does not accept the message.
     pub fn drop_connection() -> Self {
         Self::default()
+    }
+
+    /// Resets the request's HTTP/2 stream, and does not accept the message. The connection stays open.
+    pub fn reset_stream() -> Self {
+        Self { resets_stream: true, ..Self::default() }
     }
 
     /// Records this reply but closes the connection instead of sending it: with [`ok`](Self::ok),
@@ -100,6 +121,23 @@ impl Reply {
         self
     }
 
+    /// The head goes at once. The body follows, with no stated length, when the gate opens.
+    pub fn body_held_by(mut self, gate: &Gate) -> Self {
+        self.pace = Pace::HeldBy(gate.clone());
+        self
+    }
+
+    /// The head goes, and the body never does.
+    pub fn stalled_body(self) -> Self {
+        self.body_held_by(&Gate::closed())
+    }
+
+    /// The body is spaces without end.
+    pub fn endless_body(mut self) -> Self {
+        self.pace = Pace::Endless;
+        self
+    }
+
     /// `None` for [`hang`](Self::hang) and [`drop_connection`](Self::drop_connection).
     pub fn status_code(&self) -> Option<u16> {
         self.status
@@ -125,8 +163,12 @@ impl Reply {
         self.header("content-type", "application/json; charset=UTF-8").body(body)
     }
 
+    pub(super) fn resets_stream(&self) -> bool {
+        self.resets_stream
+    }
+
     /// Waits as scripted. `None` means that the connection is to be closed.
-    pub(super) async fn play(self) -> Option<Response<Full<Bytes>>> {
+    pub(super) async fn play(self) -> Option<Response<Body>> {
         if !self.delay.is_zero() {
             tokio::time::sleep(self.delay).await;
         }
@@ -137,6 +179,15 @@ impl Reply {
         for (name, value) in self.headers {
             response = response.header(name, value);
         }
-        Some(response.body(Full::new(self.body)).expect("a valid scripted reply"))
+        let streamed =
+            |chunks: BoxStream<'static, Bytes>| Either::Right(StreamBody::new(chunks.map(Frame::data).map(Ok).boxed()));
+        let body = match self.pace {
+            Pace::AtOnce => Either::Left(Full::new(self.body)),
+            Pace::HeldBy(gate) => {
+                streamed(stream::once(gate.0.cancelled_owned()).map(move |()| self.body.clone()).boxed())
+            }
+            Pace::Endless => streamed(stream::repeat(Bytes::from_static(&[b' '; 1024])).boxed()),
+        };
+        Some(response.body(body).expect("a valid scripted reply"))
     }
 }

@@ -9,7 +9,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Instant, SystemTime};
 
 use bytes::Bytes;
-use http_body_util::{BodyExt, Full};
+use http_body_util::BodyExt;
 use hyper::body::Incoming;
 use hyper::server::conn::{http1, http2};
 use hyper::service::service_fn;
@@ -20,6 +20,7 @@ use tokio::sync::Notify;
 use tokio_util::sync::CancellationToken;
 
 use super::Reply;
+use super::reply::Body;
 use super::tls::LOOPBACK;
 use crate::background::{Listener, listen};
 
@@ -61,6 +62,7 @@ struct Shared {
     handler: Box<dyn Fn(HttpRequest) -> Reply + Send + Sync>,
     goaway: Notify,
     connections: AtomicUsize,
+    open_connections: AtomicUsize,
     in_flight: AtomicUsize,
     peak_in_flight: AtomicUsize,
 }
@@ -75,6 +77,7 @@ impl HttpServer {
             handler: Box::new(handler),
             goaway: Notify::new(),
             connections: AtomicUsize::new(0),
+            open_connections: AtomicUsize::new(0),
             in_flight: AtomicUsize::new(0),
             peak_in_flight: AtomicUsize::new(0),
         });
@@ -82,6 +85,7 @@ impl HttpServer {
         let server = shared.clone();
         let listener = listen(address, move |stream, cut| {
             let number = server.connections.fetch_add(1, Relaxed);
+            server.open_connections.fetch_add(1, Relaxed);
             let connection = Arc::new(Connection { server: server.clone(), number, cut });
             let acceptor = acceptor.clone();
             async move {
@@ -122,6 +126,10 @@ impl HttpServer {
         self.shared.connections.load(Relaxed)
     }
 
+    pub fn open_connections(&self) -> usize {
+        self.shared.open_connections.load(Relaxed)
+    }
+
     /// Requests that wait for their reply now.
     pub fn in_flight(&self) -> usize {
         self.shared.in_flight.load(Relaxed)
@@ -136,6 +144,12 @@ struct Connection {
     server: Arc<Shared>,
     number: usize,
     cut: CancellationToken,
+}
+
+impl Drop for Connection {
+    fn drop(&mut self) {
+        self.server.open_connections.fetch_sub(1, Relaxed);
+    }
 }
 
 impl Connection {
@@ -162,7 +176,7 @@ impl Connection {
         connection.await;
     }
 
-    async fn answer(self: Arc<Self>, request: Request<Incoming>) -> hyper::Result<Response<Full<Bytes>>> {
+    async fn answer(self: Arc<Self>, request: Request<Incoming>) -> anyhow::Result<Response<Body>> {
         let (head, body) = request.into_parts();
         let body = body.collect().await?.to_bytes();
         let _in_flight = InFlight::enter(&self.server);
@@ -176,6 +190,7 @@ impl Connection {
             arrived_at: SystemTime::now(),
             connection: self.number,
         });
+        anyhow::ensure!(!reply.resets_stream(), "a scripted reset");
         match reply.play().await {
             Some(response) => Ok(response),
             None => {
