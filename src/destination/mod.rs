@@ -100,5 +100,9 @@ pub fn in_time(start_by: Instant) -> Outcome {
     if Instant::now() < start_by {
         return Ok(());
     }
-    Err(Cause::NotStarted.because(Fault::Nobody, "too little of the lease or the TTL was left"))
+    Err(too_late())
+}
+
+fn too_late() -> Failure {
+    Cause::NotStarted.because(Fault::Nobody, "too little of the lease or the TTL was left")
 }

@@ -13,7 +13,7 @@ use secrecy::ExposeSecret;
 
 use super::{
     Destination, Request,
-    http::{Authorities, Http, JSON, Protocol},
+    http::{Authorities, Http, JSON, Protocol, ReplyBody},
 };
 use crate::{
     config,
@@ -78,9 +78,10 @@ impl Destination for Webhook {
         Ok(Request { id, body: message.body()?, recipient: message.id() })
     }
 
-    fn send(&self, request: Request, _start_by: Instant) -> BoxFuture<'_, Outcome> {
+    fn send(&self, request: Request, start_by: Instant) -> BoxFuture<'_, Outcome> {
         Box::pin(async move {
-            let reply = self.http.post(&self.signed_headers(&request)?, request.body.into()).await?;
+            let headers = self.signed_headers(&request)?;
+            let reply = self.http.post(&headers, request.body.into(), ReplyBody::Optional, Some(start_by)).await?;
             // A receiver's reply may echo the payload, so only its status is kept.
             let failure = || reply.failure(format!("HTTP {}", reply.status));
             match reply.status.as_u16() {

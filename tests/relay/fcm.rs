@@ -75,7 +75,11 @@ async fn a_reply_about_one_message_decides_that_row_and_its_token() {
     for (n, (reply, expected_code, expected_fate)) in cases.into_iter().enumerate() {
         // A success between failures keeps the destination from being paused.
         deliver_one(&stack).await;
-        let row = failed_try(&stack, &format!("token-{n}"), reply).await;
+        // A reused connection that breaks earns one resend, on a new connection.
+        let requests = if expected_code == "TRANSPORT" { 2 } else { 1 };
+        let token = format!("token-{n}");
+        stack.fcm.reply_to(&token, vec![reply.clone(); requests - 1]);
+        let row = failed_try(&stack, &token, reply).await;
         let has_token = stack.db.token_of(row.receiver_id).await.is_some();
         let fate = match (row.status, row.retry_count, has_token) {
             (Status::Pending, 1, true) => Retried,
@@ -84,7 +88,7 @@ async fn a_reply_about_one_message_decides_that_row_and_its_token() {
             _ => panic!("case {n}: {row:?}, has a token: {has_token}"),
         };
         assert_eq!((n, code(&row), fate), (n, expected_code, expected_fate));
-        assert_eq!(stack.fcm.requests_for(row.id).len(), 1, "case {n}");
+        assert_eq!(stack.fcm.requests_for(row.id).len(), requests, "case {n}");
     }
     assert_eq!(stack.fcm.token_requests(), 1);
 }

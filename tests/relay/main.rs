@@ -32,4 +32,5 @@ mod slow_lane;
 mod startup;
 mod store;
 mod support;
+mod transport;
 mod webhooks;

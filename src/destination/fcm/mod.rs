@@ -13,8 +13,7 @@ use hyper::{body::Bytes, header::AUTHORIZATION};
 use self::{body::Options, oauth::Credentials};
 use super::{
     Destination, Request,
-    http::{Authorities, Http, JSON, Protocol},
-    in_time,
+    http::{Authorities, Http, JSON, Protocol, Reply, ReplyBody},
 };
 use crate::{
     config,
@@ -50,8 +49,11 @@ impl Fcm {
         let mut refused = None;
         loop {
             let access = self.credentials.access(refused.as_ref()).await?;
-            start_by.map_or(Ok(()), in_time)?;
-            let reply = self.http.post(&[(AUTHORIZATION, access.clone()), JSON], body.clone()).await?;
+            let headers = [(AUTHORIZATION, access.clone()), JSON];
+            let reply = self.http.post(&headers, body.clone(), ReplyBody::Needed, start_by).await?;
+            if is_accepted_by_its_head(&reply) {
+                return Ok(());
+            }
             let outcome = reply::judge(&reply, target);
             if refused.is_some() || !reply::is_access_expired(&reply, &outcome) {
                 return outcome;
@@ -59,6 +61,13 @@ impl Fcm {
             refused = Some(access);
         }
     }
+}
+
+/// A success whose body never came in full. The content type tells it from the page of a proxy or a wrong URL.
+fn is_accepted_by_its_head(reply: &Reply) -> bool {
+    reply.is_incomplete
+        && reply.status.is_success()
+        && reply.content_type.as_ref().is_some_and(|value| value.as_bytes().starts_with(b"application/json"))
 }
 
 impl Destination for Fcm {

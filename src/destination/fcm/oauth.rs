@@ -16,7 +16,7 @@ use serde::Deserialize;
 
 use crate::{
     config::{Dispatch, read_text},
-    destination::http::{Authorities, Http, Protocol},
+    destination::http::{Authorities, Http, Protocol, ReplyBody},
     row::{Cause, Failure, Fault, Outcome},
 };
 
@@ -168,7 +168,8 @@ impl Credentials {
             .extend_pairs([("grant_type", GRANT_TYPE), ("assertion", &assertion)])
             .finish();
         let headers = [(CONTENT_TYPE, HeaderValue::from_static("application/x-www-form-urlencoded"))];
-        let reply = tokio::time::timeout(self.timeout, self.http.post(&headers, form.into())).await;
+        let reply = self.http.post(&headers, form.into(), ReplyBody::Needed, None);
+        let reply = tokio::time::timeout(self.timeout, reply).await;
         let reply = reply
             .map_err(|_| failure("the token service did not answer".into()))?
             .map_err(|error| failure(error.detail))?;

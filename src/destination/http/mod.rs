@@ -1,31 +1,38 @@
 //! HTTP for destinations: as many HTTP/2 connections as the load needs, and bounded replies. No redirect is followed.
 
+mod body;
 mod connect;
+mod connection;
+mod pool;
+mod resend;
 
 use std::{
-    error::Error,
-    sync::atomic::{AtomicUsize, Ordering::Relaxed},
-    time::Duration,
+    sync::Arc,
+    time::{Duration, Instant},
 };
 
 use anyhow::Context;
 use base64::{Engine, prelude::BASE64_STANDARD};
 use chrono::{DateTime, Utc};
-use http_body_util::{BodyExt, Full};
+use http_body_util::Full;
 use hyper::{
-    Method, Request, StatusCode, Uri,
-    body::Bytes,
+    Method, Request, Response, StatusCode, Uri,
+    body::{Bytes, Incoming},
     header::{self, HeaderMap, HeaderName, HeaderValue},
 };
-use hyper_util::{
-    client::legacy::{self, Client},
-    rt::{TokioExecutor, TokioTimer},
-};
+use hyper_util::client::legacy;
 use percent_encoding::percent_decode_str;
+use tokio::sync::Semaphore;
 use url::{Position, Url};
 
 pub use self::connect::Authorities;
-use self::connect::{Connector, connector};
+use self::{
+    body::BodyReader,
+    connect::connector,
+    pool::{Client, Pool},
+    resend::{Resend, causes},
+};
+use super::too_late;
 use crate::{
     config::Dispatch,
     row::{Cause, Failure, Fault, between},
@@ -33,12 +40,12 @@ use crate::{
 
 const USER_AGENT: &str = concat!(env!("CARGO_PKG_NAME"), "/", env!("CARGO_PKG_VERSION"));
 pub const JSON: (HeaderName, HeaderValue) = (header::CONTENT_TYPE, HeaderValue::from_static("application/json"));
-/// For a request that the server turns away unseen.
+/// For a request that is sent again at once.
 const MOST_TRIES: usize = 3;
-/// What servers commonly allow. A client never opens a second HTTP/2 connection, so there is a client for each.
-const STREAMS_PER_CONNECTION: usize = 100;
-const MOST_CONNECTIONS: usize = 100;
-const LONGEST_REPLY: usize = 64 * 1024;
+const LONGEST_CONNECT: Duration = Duration::from_secs(10);
+const LONGEST_BODY_WAIT: Duration = Duration::from_secs(2);
+/// Bodies that are read in the background at once.
+const MOST_DRAINS: usize = 256;
 const LONGEST_RETRY_AFTER: Duration = Duration::from_secs(86_400);
 
 /// What an `https://` server is known to speak. Plain `http://` is always HTTP/1.1.
@@ -48,18 +55,32 @@ pub enum Protocol {
     Negotiated,
 }
 
+/// What a reply's body is to the caller.
+#[derive(Clone, Copy, PartialEq)]
+pub enum ReplyBody {
+    /// It is waited for, briefly.
+    Needed,
+    /// The status decides. The caller gets only what came with the head.
+    Optional,
+}
+
 pub struct Http {
     uri: Uri,
     /// What every request has.
     headers: Vec<(HeaderName, HeaderValue)>,
-    clients: Vec<(Client<Connector, Full<Bytes>>, AtomicUsize)>,
+    pool: Pool,
+    body_wait: Duration,
+    drains: Arc<Semaphore>,
 }
 
 pub struct Reply {
     pub status: StatusCode,
     pub retry_after: Option<Duration>,
-    /// Cut at a limit, or where the connection broke.
+    pub content_type: Option<HeaderValue>,
+    /// Cut at a size limit, or where it stalled or broke off.
     pub body: Vec<u8>,
+    /// Whether the body stalled or broke off.
+    pub is_incomplete: bool,
 }
 
 impl Http {
@@ -79,44 +100,61 @@ impl Http {
         }
 
         let is_tls = url.scheme() == "https";
-        let connector = connector(&uri, protocol, authorities)?;
-        let mut builder = Client::builder(TokioExecutor::new());
-        builder
-            .timer(TokioTimer::new())
-            .pool_timer(TokioTimer::new())
-            // One buffer costs the kernel less than a head and a body apart.
-            .http1_writev(false)
-            .http2_only(is_tls && protocol == Protocol::Http2);
-        // A silent connection would otherwise time out every request put on it.
-        builder.http2_keep_alive_interval(Duration::from_secs(5)).http2_keep_alive_timeout(Duration::from_secs(5));
-        let wanted = if is_tls { dispatch.max_in_flight.get().div_ceil(STREAMS_PER_CONNECTION) } else { 1 };
-        let clients =
-            (0..wanted.min(MOST_CONNECTIONS)).map(|_| (builder.build(connector.clone()), AtomicUsize::new(0)));
-        Ok(Self { uri, headers, clients: clients.collect() })
+        // Both end well within a send's own limit, so that neither is taken for a row that got no reply.
+        let connect_timeout = LONGEST_CONNECT.min(*dispatch.timeout / 2);
+        let body_wait = LONGEST_BODY_WAIT.min(*dispatch.timeout / 4);
+        let connector = connector(&uri, protocol, authorities, connect_timeout)?;
+        let streams = if is_tls { dispatch.max_in_flight.get().saturating_add(MOST_DRAINS) } else { 1 };
+        let pool = Pool::new(&connector, is_tls && protocol == Protocol::Http2, streams);
+        Ok(Self { uri, headers, pool, body_wait, drains: Semaphore::new(MOST_DRAINS).into() })
     }
 
-    pub async fn post(&self, headers: &[(HeaderName, HeaderValue)], body: Bytes) -> Result<Reply, Failure> {
-        // The first with room, so that a light load stays on one warm connection.
-        let load = |(_, streams): &&(_, AtomicUsize)| streams.load(Relaxed) / STREAMS_PER_CONNECTION;
-        let (client, streams) = self.clients.iter().min_by_key(load).unwrap_or(&self.clients[0]);
-        let _stream = Stream::open(streams);
-
-        let mut tries = 1;
-        let (head, mut frames) = loop {
-            match client.request(self.request(headers, body.clone())).await {
-                Err(error) if tries < MOST_TRIES && was_turned_away(&error) => tries += 1,
-                response => break response.map_err(transport_failure)?.into_parts(),
-            }
-        };
+    /// Starts no request after `start_by`.
+    pub async fn post(
+        &self,
+        headers: &[(HeaderName, HeaderValue)],
+        body: Bytes,
+        reply_body: ReplyBody,
+        start_by: Option<Instant>,
+    ) -> Result<Reply, Failure> {
+        let (client, stream) = self.pool.pick();
+        let (mut head, incoming) = self.send(client, headers, body, start_by).await?.into_parts();
         let retry_after =
             head.headers.get(header::RETRY_AFTER).and_then(|value| parse_retry_after(value.to_str().ok()?));
-        let mut reply = Reply { status: head.status, retry_after, body: Vec::new() };
-        while reply.body.len() < LONGEST_REPLY
-            && let Some(Ok(frame)) = frames.frame().await
-        {
-            reply.body.extend_from_slice(&frame.into_data().unwrap_or_default());
+        let (status, content_type) = (head.status, head.headers.remove(header::CONTENT_TYPE));
+
+        let mut reader = BodyReader::start(incoming).await;
+        if reply_body == ReplyBody::Needed {
+            reader.finish(self.body_wait).await;
         }
-        Ok(reply)
+        let is_incomplete = reader.is_incomplete();
+        if reply_body == ReplyBody::Optional {
+            reader.drain(&self.drains, stream);
+        }
+        Ok(Reply { status, retry_after, content_type, body: reader.bytes, is_incomplete })
+    }
+
+    async fn send<'a>(
+        &'a self,
+        mut client: &'a Client,
+        headers: &[(HeaderName, HeaderValue)],
+        body: Bytes,
+        start_by: Option<Instant>,
+    ) -> Result<Response<Incoming>, Failure> {
+        let mut last_error = None;
+        for _ in 0..MOST_TRIES {
+            let error = match pool::send(client, self.request(headers, body.clone()), start_by).await {
+                Some(Ok(response)) => return Ok(response),
+                Some(Err(error)) => last_error.insert(error),
+                None => break,
+            };
+            match resend::after(error) {
+                Some(Resend::OnTheSameClient) => {}
+                Some(Resend::OnANewConnection) => client = &self.pool.unpooled,
+                None => break,
+            }
+        }
+        Err(last_error.map_or_else(too_late, transport_failure))
     }
 
     fn request(&self, headers: &[(HeaderName, HeaderValue)], body: Bytes) -> Request<Full<Bytes>> {
@@ -142,34 +180,6 @@ impl Reply {
         };
         cause.because(fault, detail).retry_after(self.retry_after)
     }
-}
-
-/// Counts a request until it ends or is abandoned.
-struct Stream<'a>(&'a AtomicUsize);
-
-impl<'a> Stream<'a> {
-    fn open(streams: &'a AtomicUsize) -> Self {
-        streams.fetch_add(1, Relaxed);
-        Self(streams)
-    }
-}
-
-impl Drop for Stream<'_> {
-    fn drop(&mut self) {
-        self.0.fetch_sub(1, Relaxed);
-    }
-}
-
-fn causes(error: &legacy::Error) -> impl Iterator<Item = &(dyn Error + 'static)> {
-    std::iter::successors(Some(error as &dyn Error), |&error| error.source())
-}
-
-/// Whether an HTTP/2 server has said that it did not look at the request.
-fn was_turned_away(error: &legacy::Error) -> bool {
-    causes(error).filter_map(|cause| cause.downcast_ref::<h2::Error>()).any(|error| {
-        let reason = if error.is_go_away() { h2::Reason::NO_ERROR } else { h2::Reason::REFUSED_STREAM };
-        error.is_remote() && error.reason() == Some(reason)
-    })
 }
 
 fn transport_failure(error: legacy::Error) -> Failure {

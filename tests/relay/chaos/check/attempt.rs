@@ -15,7 +15,10 @@ pub struct Attempt<'a> {
     pub row: RowId,
     pub write: &'a Write,
     pub claim: &'a Change,
+    /// The claim's last request, which decides its result.
     pub request: Option<&'a Request>,
+    /// The request before it, whose connection broke. Over HTTP/1.1 a claim resends once at most.
+    pub resent: Option<&'a Request>,
     /// The row's next change, whoever made it.
     pub next: Option<&'a Change>,
 }
@@ -26,14 +29,14 @@ pub fn reconstruct<'a>(history: &'a History, report: &mut Report) -> Vec<Attempt
         let first = attempts.len();
         let changes = history.changes.get(&row).map_or(&[][..], Vec::as_slice);
         for (index, claim) in changes.iter().enumerate().filter(|(_, change)| change.is_claim()) {
-            attempts.push(Attempt { row, write, claim, request: None, next: changes.get(index + 1) });
+            attempts.push(Attempt { row, write, claim, request: None, resent: None, next: changes.get(index + 1) });
         }
         for request in history.requests.get(&row).into_iter().flatten() {
             report.tally(format!("requests: {:?}", request.answer));
             let made_by = request.at.min(request.made.end);
             let allows = |attempt: &&mut Attempt| attempt.claim.slot == request.slot && attempt.began() <= made_by;
-            match attempts[first..].iter_mut().rfind(allows).filter(|attempt| attempt.request.is_none()) {
-                Some(attempt) => attempt.request = Some(request),
+            match attempts[first..].iter_mut().rfind(allows).filter(|attempt| attempt.may_send()) {
+                Some(attempt) => attempt.resent = attempt.request.replace(request),
                 None => report.violation("a request had no claim of its own", Some(row), ""),
             }
         }
@@ -42,6 +45,11 @@ pub fn reconstruct<'a>(history: &'a History, report: &mut Report) -> Vec<Attempt
 }
 
 impl<'a> Attempt<'a> {
+    fn may_send(&self) -> bool {
+        self.resent.is_none()
+            && self.request.is_none_or(|last| matches!(last.answer, Answer::Dropped | Answer::ReplyLost))
+    }
+
     /// The database's clock as the claim locked the row.
     pub fn began(&self) -> Time {
         self.claim.updated_at
@@ -72,9 +80,10 @@ impl<'a> Attempt<'a> {
     /// No check of a clock can prevent that.
     pub fn frozen_in_mid_send(&self, history: &'a History) -> Option<&'a Fault> {
         let request = self.request?;
+        let not_before = self.resent.map_or(self.began(), |first| first.at);
         history.faults.iter().find(|fault| {
             fault.suspends(request.slot)
-                && (request.made.start.max(self.began())..request.at).contains(&fault.from)
+                && (request.made.start.max(not_before)..request.at).contains(&fault.from)
                 && request.at <= fault.until + SLACK
         })
     }

@@ -14,6 +14,12 @@ const CLAIMS_BEFORE_A_SETTLE: u32 = 5;
 const LONGEST_LOCK: Duration = Duration::from_secs(5);
 
 pub fn check(attempt: &Attempt, history: &History, report: &mut Report) {
+    if let Some(first) = attempt.resent {
+        report.tally(format!("resends after {:?}", first.answer));
+        if first.answer == Answer::ReplyLost {
+            account_for(Some(format!("{:?}", first.answer)), attempt, history, report);
+        }
+    }
     let Some(request) = attempt.request.filter(|request| request.answer.is_accepted()) else { return };
     // With no next change, the row was deleted or is reported as never having ended.
     if attempt.next.is_none() || attempt.result().is_some_and(|result| result.status == "SENT") {
@@ -28,6 +34,10 @@ pub fn check(attempt: &Attempt, history: &History, report: &mut Report) {
     } else {
         Some(format!("{:?}", request.answer))
     };
+    account_for(explanation, attempt, history, report);
+}
+
+fn account_for(explanation: Option<String>, attempt: &Attempt, history: &History, report: &mut Report) {
     let copies = history.requests[&attempt.row].iter().filter(|other| other.answer.is_accepted());
     let is_duplicated = copies.count() > 1;
     match (explanation, is_duplicated) {

@@ -44,7 +44,10 @@ fn check_claims(rows: &[RowId], attempts: &[&Attempt], history: &History, report
 }
 
 fn check_requests(attempts: &[&Attempt], history: &History, report: &mut Report) {
-    let mut sent: Vec<_> = attempts.iter().filter_map(|attempt| Some((attempt, attempt.request?))).collect();
+    let mut sent: Vec<_> = attempts
+        .iter()
+        .flat_map(|attempt| attempt.resent.into_iter().chain(attempt.request).map(move |request| (attempt, request)))
+        .collect();
     sent.sort_by_key(|(_, request)| request.at);
     for (index, (attempt, request)) in sent.iter().enumerate() {
         let mut blame = |what: &'static str, other: &Attempt| {

@@ -1,0 +1,121 @@
+//! What has happened on each connection, which hyper's pool does not tell.
+
+use std::{
+    io::{self, IoSlice},
+    pin::Pin,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+    task::{Context, Poll},
+    time::{Duration, Instant},
+};
+
+use hyper::{StatusCode, http::Extensions};
+use hyper_util::{
+    client::legacy::connect::{Connected, Connection},
+    rt::TokioIo,
+};
+use parking_lot::Mutex;
+use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+
+/// hyper puts it in the extensions of each reply and error.
+pub struct History {
+    /// Or when the connection was opened.
+    last_success: Mutex<Instant>,
+    has_had_a_reply: AtomicBool,
+    has_read_since_write: AtomicBool,
+}
+
+impl History {
+    pub fn of(connection: &Connected) -> Option<Arc<Self>> {
+        let mut extensions = Extensions::new();
+        connection.get_extras(&mut extensions);
+        extensions.remove()
+    }
+
+    pub fn record_reply(&self, status: StatusCode) {
+        self.has_had_a_reply.store(true, Relaxed);
+        if status.is_success() {
+            *self.last_success.lock() = Instant::now();
+        }
+    }
+
+    pub fn time_without_success(&self) -> Duration {
+        self.last_success.lock().elapsed()
+    }
+
+    pub fn has_had_a_reply(&self) -> bool {
+        self.has_had_a_reply.load(Relaxed)
+    }
+
+    /// In HTTP/1.1, whether any byte of the latest request's reply has come.
+    pub fn has_read_since_write(&self) -> bool {
+        self.has_read_since_write.load(Relaxed)
+    }
+}
+
+/// A stream that keeps a [`History`]. It lies above TLS, whose closing alert is no part of a reply.
+pub struct Tracked<S> {
+    stream: TokioIo<S>,
+    history: Arc<History>,
+}
+
+impl<S> Tracked<S> {
+    pub fn new(stream: S) -> Self {
+        let history = History {
+            last_success: Instant::now().into(),
+            has_had_a_reply: false.into(),
+            has_read_since_write: false.into(),
+        };
+        Self { stream: TokioIo::new(stream), history: history.into() }
+    }
+}
+
+impl<S: Connection> Connection for Tracked<S> {
+    fn connected(&self) -> Connected {
+        // Without the stream's own extras, which hyper would copy for every request.
+        let inner = self.stream.inner().connected();
+        let connected = Connected::new().proxy(inner.is_proxied()).extra(self.history.clone());
+        if inner.is_negotiated_h2() { connected.negotiated_h2() } else { connected }
+    }
+}
+
+impl<S: hyper::rt::Read + Unpin> AsyncRead for Tracked<S> {
+    fn poll_read(mut self: Pin<&mut Self>, cx: &mut Context<'_>, buffer: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
+        let before = buffer.filled().len();
+        let result = Pin::new(&mut self.stream).poll_read(cx, buffer);
+        if buffer.filled().len() > before {
+            self.history.has_read_since_write.store(true, Relaxed);
+        }
+        result
+    }
+}
+
+impl<S: hyper::rt::Write + Unpin> AsyncWrite for Tracked<S> {
+    fn poll_write(mut self: Pin<&mut Self>, cx: &mut Context<'_>, bytes: &[u8]) -> Poll<io::Result<usize>> {
+        self.history.has_read_since_write.store(false, Relaxed);
+        Pin::new(&mut self.stream).poll_write(cx, bytes)
+    }
+
+    fn poll_write_vectored(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        slices: &[IoSlice<'_>],
+    ) -> Poll<io::Result<usize>> {
+        self.history.has_read_since_write.store(false, Relaxed);
+        Pin::new(&mut self.stream).poll_write_vectored(cx, slices)
+    }
+
+    fn is_write_vectored(&self) -> bool {
+        self.stream.is_write_vectored()
+    }
+
+    fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.stream).poll_flush(cx)
+    }
+
+    fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.stream).poll_shutdown(cx)
+    }
+}
