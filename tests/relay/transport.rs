@@ -1,6 +1,6 @@
 //! Bodies that stall, connections that break, and addresses that move or are silent, in HTTP/1.1 and HTTP/2.
 
-use std::time::Duration;
+use std::{collections::HashSet, time::Duration};
 
 use futures_util::future::join_all;
 use testkit::{
@@ -361,6 +361,41 @@ async fn a_busy_connection_to_the_old_host_is_retired_and_its_requests_in_flight
 
         assert_eq!(summary(&setup.outbox.wait_for_status(in_flight, "SENT").await), SENT);
         assert_eq!(new_host.requests().len(), 1);
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn idle_connections_to_a_host_that_only_fails_are_not_tried_one_by_one() {
+    let (setup, new_host) = (Setup::new(Http1).await, FakeWebhook::start());
+    let relay = setup.relay().start().await;
+    setup.deliver_together(20).await;
+
+    setup.hook.always(Reply::status(422));
+    setup.proxy.retarget(new_host.address());
+    eventually("a row reaches the new host", async || setup.try_one(&relay).await.status == "SENT").await;
+
+    let tried: HashSet<_> = setup.hook.requests()[20..].iter().map(|request| request.connection).collect();
+    assert_eq!(tried.len(), 1);
+}
+
+#[tokio::test]
+async fn a_connection_to_the_old_host_is_retired_while_others_deliver_to_the_new_one() {
+    let (setup, new_host) = (Setup::new(Http1).await, FakeWebhook::start());
+    let relay = setup.relay().start().await;
+    setup.try_one(&relay).await;
+    setup.proxy.retarget(new_host.address());
+
+    // Two rows at once need two connections, so one of them reaches the new host.
+    eventually("the old host has no connection", async || {
+        let (gate, before) = (Gate::closed(), setup.ids().len() + new_host.requests().len());
+        setup.hook.always(Reply::status(422).held_by(&gate));
+        new_host.always(Reply::ok().held_by(&gate));
+        setup.outbox.insert_many(2, "payload", "n").await;
+        eventually("both arrive", async || setup.ids().len() + new_host.requests().len() == before + 2).await;
+        gate.open();
+        setup.outbox.wait_for_count("status = 'PENDING'", 0).await;
+        setup.hook.open_connections() == 0
     })
     .await;
 }

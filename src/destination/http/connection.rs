@@ -11,7 +11,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use hyper::{StatusCode, http::Extensions};
+use hyper::http::Extensions;
 use hyper_util::{
     client::legacy::connect::{Connected, Connection},
     rt::TokioIo,
@@ -34,11 +34,12 @@ impl History {
         extensions.remove()
     }
 
-    pub fn record_reply(&self, status: StatusCode) {
+    pub fn record_reply(&self) {
         self.has_had_a_reply.store(true, Relaxed);
-        if status.is_success() {
-            *self.last_success.lock() = Instant::now();
-        }
+    }
+
+    pub fn record_success(&self, now: Instant) {
+        *self.last_success.lock() = now;
     }
 
     pub fn time_without_success(&self) -> Duration {

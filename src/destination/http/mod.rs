@@ -29,7 +29,7 @@ pub use self::connect::Authorities;
 use self::{
     body::BodyReader,
     connect::connector,
-    pool::{Client, Pool},
+    pool::{Pool, Route, Stream},
     resend::{Resend, causes},
 };
 use super::too_late;
@@ -105,7 +105,7 @@ impl Http {
         let body_wait = LONGEST_BODY_WAIT.min(*dispatch.timeout / 4);
         let connector = connector(&uri, protocol, authorities, connect_timeout)?;
         let streams = if is_tls { dispatch.max_in_flight.get().saturating_add(MOST_DRAINS) } else { 1 };
-        let pool = Pool::new(&connector, is_tls && protocol == Protocol::Http2, streams);
+        let pool = Pool::new(connector, is_tls && protocol == Protocol::Http2, streams);
         Ok(Self { uri, headers, pool, body_wait, drains: Semaphore::new(MOST_DRAINS).into() })
     }
 
@@ -117,8 +117,8 @@ impl Http {
         reply_body: ReplyBody,
         start_by: Option<Instant>,
     ) -> Result<Reply, Failure> {
-        let (client, stream) = self.pool.pick();
-        let (mut head, incoming) = self.send(client, headers, body, start_by).await?.into_parts();
+        let stream = self.pool.open_stream();
+        let (mut head, incoming) = self.send(&stream, headers, body, start_by).await?.into_parts();
         let retry_after =
             head.headers.get(header::RETRY_AFTER).and_then(|value| parse_retry_after(value.to_str().ok()?));
         let (status, content_type) = (head.status, head.headers.remove(header::CONTENT_TYPE));
@@ -134,23 +134,24 @@ impl Http {
         Ok(Reply { status, retry_after, content_type, body: reader.bytes, is_incomplete })
     }
 
-    async fn send<'a>(
-        &'a self,
-        mut client: &'a Client,
+    async fn send(
+        &self,
+        stream: &Stream,
         headers: &[(HeaderName, HeaderValue)],
         body: Bytes,
         start_by: Option<Instant>,
     ) -> Result<Response<Incoming>, Failure> {
+        let mut route = Route::Pooled(stream);
         let mut last_error = None;
         for _ in 0..MOST_TRIES {
-            let error = match pool::send(client, self.request(headers, body.clone()), start_by).await {
+            let error = match self.pool.send(route, self.request(headers, body.clone()), start_by).await {
                 Some(Ok(response)) => return Ok(response),
                 Some(Err(error)) => last_error.insert(error),
                 None => break,
             };
             match resend::after(error) {
                 Some(Resend::OnTheSameClient) => {}
-                Some(Resend::OnANewConnection) => client = &self.pool.unpooled,
+                Some(Resend::OnANewConnection) => route = Route::NewConnection,
                 None => break,
             }
         }
