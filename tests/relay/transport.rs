@@ -70,8 +70,10 @@ impl Setup {
             .await;
     }
 
+    /// The row's id of each request.
     fn ids(&self) -> Vec<u64> {
-        self.hook.requests().iter().map(|request| request.header("webhook-id").unwrap().parse().unwrap()).collect()
+        let row = |message_id: &str| message_id.split('-').next()?.parse().ok();
+        self.hook.requests().iter().map(|request| request.header("webhook-id").and_then(row).unwrap()).collect()
     }
 }
 
@@ -213,8 +215,8 @@ async fn a_request_whose_reused_connection_closes_goes_again_on_a_new_one() {
         );
 
         assert_eq!(summary(&setup.try_one(&relay).await), SENT);
-        let ids = setup.ids();
-        assert_eq!((ids.len(), ids[5]), (7, ids[6]));
+        let [first, second] = &setup.hook.requests()[5..] else { panic!("{:?}", setup.ids()) };
+        assert_eq!(first.header("webhook-id"), second.header("webhook-id"));
     })
     .await;
 }
