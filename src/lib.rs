@@ -1,7 +1,7 @@
 //! Delivers the rows of a MySQL outbox table to FCM and webhooks.
 //!
 //! Imports run one way: `cli`, `relay`, `intake` beside `acks`, `dispatch`, then `store` beside `destination` and `message`,
-//! and last `row`. The library exists for the binary and its tests, and promises no stable interface.
+//! then `policy`, and last `row`. The library exists for the binary and its tests, and promises no stable interface.
 
 mod acks;
 pub mod cli;
@@ -13,6 +13,7 @@ mod intake;
 mod logging;
 mod message;
 mod metrics;
+mod policy;
 mod relay;
 mod retention;
 pub mod row;

@@ -49,6 +49,7 @@ pub struct Metrics {
     delivery_latency: HistogramVec,
     request_duration: HistogramVec,
     in_flight: IntGaugeVec,
+    concurrency_limit: IntGaugeVec,
     paused: IntGaugeVec,
 }
 
@@ -119,6 +120,11 @@ impl Metrics {
             delivery_latency: add.histograms("delivery_latency_seconds", "From a row's commit to its acceptance.")?,
             request_duration: add.histograms("request_duration_seconds", "Time of one request.")?,
             in_flight: add.gauges("in_flight_requests", "Requests that await a reply.", &["destination"])?,
+            concurrency_limit: add.gauges(
+                "concurrency_limit",
+                "How many requests may be in flight now.",
+                &["destination"],
+            )?,
             paused: add.gauges("destination_paused", "1 while the destination is paused.", &["destination"])?,
             registry,
         })
@@ -134,6 +140,7 @@ impl Metrics {
             delivery_latency: self.delivery_latency.with_label_values(&[name]),
             request_duration: self.request_duration.with_label_values(&[name]),
             in_flight: self.in_flight.with_label_values(&[name]),
+            concurrency_limit: self.concurrency_limit.with_label_values(&[name]),
             paused: self.paused.with_label_values(&[name]),
         })
     }
@@ -168,6 +175,7 @@ pub struct DestinationMetrics {
     pub delivery_latency: Histogram,
     pub request_duration: Histogram,
     pub in_flight: IntGauge,
+    pub concurrency_limit: IntGauge,
     pub paused: IntGauge,
 }
 

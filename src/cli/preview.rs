@@ -119,7 +119,7 @@ pub async fn run(config: &Config, args: Args) -> anyhow::Result<Exit> {
 }
 
 pub fn take_source(loaded: &mut Loaded, id: &RowId) -> Result<Source, Failure> {
-    let absent = || Cause::NotLoaded.because(Fault::Transient, "message.load returned nothing for this row");
+    let absent = || Cause::NotLoaded.because(Fault::Row, "message.load returned nothing for this row");
     loaded.remove(id).ok_or_else(absent)?
 }
 

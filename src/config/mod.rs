@@ -260,7 +260,7 @@ pub enum Priority {
     Normal,
 }
 
-#[derive(Debug, Clone, Default, Deserialize)]
+#[derive(Debug, Clone, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Webhook {
     pub url: Option<SecretString>,
@@ -268,6 +268,15 @@ pub struct Webhook {
     pub secrets: Vec<SecretString>,
     pub secrets_file: Option<PathBuf>,
     pub ca_file: Option<PathBuf>,
+    pub permanent_statuses: Vec<u16>,
+}
+
+impl Default for Webhook {
+    fn default() -> Self {
+        // Not 400: many receivers answer a wrong signature with it.
+        let permanent_statuses = vec![413, 422];
+        Self { url: None, secrets: Vec::new(), secrets_file: None, ca_file: None, permanent_statuses }
+    }
 }
 
 #[derive(Debug, Clone, Deserialize)]
@@ -315,6 +324,7 @@ pub struct Dispatch {
     pub lease: Span,
     pub rate_limit: u32,
     pub max_in_flight: NonZeroUsize,
+    pub max_bytes_in_flight: NonZeroUsize,
     pub drain: Span,
 }
 
@@ -326,6 +336,7 @@ impl Default for Dispatch {
             lease: Span::seconds::<45>(),
             rate_limit: 10_000,
             max_in_flight: const { NonZeroUsize::new(1500).unwrap() },
+            max_bytes_in_flight: const { NonZeroUsize::new(64 << 20).unwrap() },
             drain: Span::seconds::<20>(),
         }
     }

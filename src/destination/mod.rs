@@ -19,8 +19,8 @@ use crate::{
 pub struct Request {
     pub id: String,
     pub body: Vec<u8>,
-    /// Tells many failures of one recipient from a failure of the destination.
-    pub recipient: String,
+    /// The device's token, in a message to one.
+    pub token: Option<String>,
 }
 
 pub trait Destination: Send + Sync {
@@ -36,7 +36,7 @@ pub trait Destination: Send + Sync {
 
     fn request(&self, message: Message<'_>) -> Result<Request, Failure>;
 
-    /// Puts nothing on the wire after `start_by`.
+    /// Puts nothing on the wire after `start_by`. A failure's fault is only what the reply itself proves.
     fn send(&self, request: Request, start_by: Instant) -> BoxFuture<'_, Outcome>;
 
     /// Gets credentials ahead of need, so that no message waits for them.

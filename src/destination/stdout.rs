@@ -24,7 +24,7 @@ impl Destination for Stdout {
     fn request(&self, message: Message<'_>) -> Result<Request, Failure> {
         let payload = String::from_utf8_lossy(&message.body()?).into_owned();
         let line: Value = json!({ "id": message.id(), "kind": message.source.kind(), "payload": payload });
-        Ok(Request { body: format!("{line}\n").into_bytes(), recipient: message.id(), id: message.id() })
+        Ok(Request { body: format!("{line}\n").into_bytes(), token: None, id: message.id() })
     }
 
     fn send(&self, request: Request, start_by: Instant) -> BoxFuture<'_, Outcome> {

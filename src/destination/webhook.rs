@@ -2,7 +2,7 @@
 
 use std::time::Instant;
 
-use anyhow::Context;
+use anyhow::{Context, bail};
 use aws_lc_rs::hmac;
 use base64::{Engine, prelude::BASE64_STANDARD};
 use chrono::Utc;
@@ -27,6 +27,7 @@ const ESCAPED_IN_ID: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_');
 pub struct Webhook {
     http: Http,
     keys: Vec<hmac::Key>,
+    permanent_statuses: Vec<u16>,
 }
 
 impl Webhook {
@@ -46,7 +47,10 @@ impl Webhook {
         let keys = keys.collect::<Option<_>>().with_context(|| {
             format!(r#"{section}.secrets: a secret is `whsec_` and base64; make one with: echo "whsec_$(openssl rand -base64 32)""#)
         })?;
-        Ok(Self { http, keys })
+        if let Some(status) = config.permanent_statuses.iter().find(|status| !(300..=599).contains(*status)) {
+            bail!("{section}.permanent_statuses: {status} is no status of a failure; list only 300 to 599");
+        }
+        Ok(Self { http, keys, permanent_statuses: config.permanent_statuses.clone() })
     }
 
     fn signed_headers(&self, request: &Request) -> Result<Vec<(HeaderName, HeaderValue)>, Failure> {
@@ -75,7 +79,7 @@ impl Webhook {
 impl Destination for Webhook {
     fn request(&self, message: Message<'_>) -> Result<Request, Failure> {
         let id = utf8_percent_encode(&message.id(), ESCAPED_IN_ID).to_string();
-        Ok(Request { id, body: message.body()?, recipient: message.id() })
+        Ok(Request { id, body: message.body()?, token: None })
     }
 
     fn send(&self, request: Request, start_by: Instant) -> BoxFuture<'_, Outcome> {
@@ -86,8 +90,7 @@ impl Destination for Webhook {
             let failure = || reply.failure(format!("HTTP {}", reply.status));
             match reply.status.as_u16() {
                 200..=299 => Ok(()),
-                // Not 400: many receivers answer a wrong signature with it.
-                413 | 422 => Err(failure().blame(Fault::Permanent)),
+                status if self.permanent_statuses.contains(&status) => Err(failure().blame(Fault::Permanent)),
                 _ => Err(failure()),
             }
         })

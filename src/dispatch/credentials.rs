@@ -6,7 +6,10 @@ use std::{
 };
 
 use super::Dispatcher;
-use crate::row::{Cause, Fault, Outcome};
+use crate::{
+    policy::Queue,
+    row::{Cause, Fault, Outcome},
+};
 
 /// A pause with no rows to probe with ends through a check, so those come sooner.
 const INTERVAL_IN_A_PAUSE: Duration = Duration::from_secs(15);
@@ -16,16 +19,14 @@ impl Dispatcher {
     pub async fn watch_credentials(self: Arc<Self>, interval: Duration) {
         let mut last_check = Instant::now();
         loop {
-            let started = self.gate.start();
             let mut outcome = self.destination.warm_up().await.err().map(Err);
-            let is_wanted = match self.gate.next_probe() {
-                // A check says nothing of the load query, and must not come before a Retry-After has passed.
+            let is_wanted = self.limiter.ask(|policy, now| match policy.next_probe(Queue::Poller, now) {
+                // Only if no row has taken the probe. A check says nothing of the load query.
                 Some(next_probe) => {
-                    next_probe + interval.min(INTERVAL_IN_A_PAUSE) / 2 <= Instant::now()
-                        && !self.context.broken.load.load(Relaxed)
+                    next_probe + interval.min(INTERVAL_IN_A_PAUSE) / 2 <= now && !self.context.broken.load.load(Relaxed)
                 }
-                None => last_check.elapsed() >= interval && !self.gate.answered_within(interval),
-            };
+                None => policy.is_down() || (now - last_check >= interval && !policy.answered_within(interval, now)),
+            });
             if outcome.is_none() && is_wanted {
                 last_check = Instant::now();
                 outcome = self.check().await;
@@ -35,7 +36,7 @@ impl Dispatcher {
                     self.metrics.failures(failure.cause).inc();
                     tracing::warn!(destination = self.name, cause = %failure.cause, detail = ?failure.detail, "the credential check failed");
                 }
-                let _ = self.gate.record(started, "", outcome).await;
+                self.limiter.checked(&outcome);
             }
             tokio::time::sleep(interval.min(INTERVAL_IN_A_PAUSE)).await;
         }
@@ -43,6 +44,6 @@ impl Dispatcher {
 
     async fn check(&self) -> Option<Outcome> {
         let outcome = tokio::time::timeout(self.context.timeout, self.destination.check()?).await;
-        Some(outcome.unwrap_or_else(|_| Err(Cause::Timeout.because(Fault::Transient, "no reply"))))
+        Some(outcome.unwrap_or_else(|_| Err(Cause::Timeout.because(Fault::Unknown, "no reply"))))
     }
 }

@@ -36,7 +36,7 @@ enum Token {
 
 impl Dispatcher {
     /// Returns the failure to settle the row with: another one if the recipient has a new token by now.
-    pub(super) async fn bury(self: &Arc<Self>, id: &RowId, source: &Source, failure: Failure) -> Failure {
+    pub(super) async fn clear_dead_token(self: &Arc<Self>, id: &RowId, source: &Source, failure: Failure) -> Failure {
         let mut delays = ExponentialBuilder::new()
             .with_min_delay(Duration::from_millis(25))
             .with_max_delay(Duration::from_secs(5))

@@ -1,7 +1,7 @@
 //! A bounded queue of ids that are worth a claim. Losing one costs latency only: the poller finds its row.
 
 use std::{
-    collections::{BTreeMap, VecDeque},
+    collections::{BTreeMap, HashSet, VecDeque},
     time::{Duration, Instant},
 };
 
@@ -66,6 +66,18 @@ impl Hints {
         excess == 0
     }
 
+    /// Puts these last, and takes their earlier hints out.
+    pub fn push_again(&self, ids: Vec<RowId>) {
+        let pushed: HashSet<_> = ids.iter().collect();
+        self.state.lock().ready.retain(|hint| !pushed.contains(&hint.id));
+        // Those that are dropped are still the poller's to find.
+        let _ = self.push(ids.into_iter().map(Hint::polled));
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.state.lock().ready.is_empty()
+    }
+
     pub fn is_crowded(&self) -> bool {
         self.state.lock().ready.len() > CAPACITY / 2
     }
@@ -109,10 +121,25 @@ impl Hints {
     }
 
     /// The next batch, of at most `most`.
-    pub fn take(&self, most: usize) -> Vec<Hint> {
-        let mut state = self.state.lock();
-        let together = state.ready.iter().take(most).take_while(|hint| !hint.alone).count();
-        let count = together.max(1).min(state.ready.len());
-        state.ready.drain(..count).collect()
+    pub fn take(&self, most: usize, order: Order) -> Vec<Hint> {
+        let ready = &mut self.state.lock().ready;
+        let mut batch: Vec<Hint> = Vec::with_capacity(most.min(ready.len()));
+        while batch.len() < most && batch.first().is_none_or(|first| !first.alone) {
+            let fits = |hint: &mut Hint| !hint.alone || batch.is_empty();
+            let Some(hint) = (match order {
+                Order::OldestFirst => ready.pop_front_if(fits),
+                Order::NewestFirst => ready.pop_back_if(fits),
+            }) else {
+                break;
+            };
+            batch.push(hint);
+        }
+        batch
     }
+}
+
+#[derive(Clone, Copy)]
+pub enum Order {
+    OldestFirst,
+    NewestFirst,
 }

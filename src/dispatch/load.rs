@@ -2,57 +2,72 @@
 
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::Dispatcher;
+use super::{Dispatcher, memory::Reservation};
 use crate::{
     row::{Cause, Failure, Fault, RowId, Source},
     store::{self, Loaded},
 };
 
+pub struct LoadedRow {
+    pub source: Source,
+    pub _reservation: Reservation,
+}
+
 #[derive(Default)]
-pub struct Sources {
-    loaded: Loaded,
+pub struct Batch {
+    loaded: Loaded<LoadedRow>,
+    /// What the rows would take from the memory budget, those that did not fit included.
+    cost: usize,
     /// What failed the whole batch.
     failure: Option<Failure>,
 }
 
-impl Sources {
-    pub fn take(&mut self, id: &RowId) -> Result<Source, Failure> {
-        let not_loaded = || Cause::NotLoaded.because(Fault::Transient, "message.load returned nothing for this row");
+impl Batch {
+    pub fn take(&mut self, id: &RowId) -> Result<LoadedRow, Failure> {
+        let not_loaded = || Cause::NotLoaded.because(Fault::Row, "message.load returned nothing for this row");
         self.loaded.remove(id).unwrap_or_else(|| Err(self.failure.clone().unwrap_or_else(not_loaded)))
     }
 }
 
 impl Dispatcher {
-    pub(super) async fn load(&self, ids: &[RowId]) -> Sources {
-        let mut sources = Sources::default();
+    pub(super) async fn load(&self, ids: &[RowId]) -> Batch {
+        let mut batch = Batch::default();
         if ids.is_empty() {
-            return sources;
+            return batch;
         }
-        let result = self.load_apart(ids, &mut sources.loaded).await;
+        let result = self.load_apart(ids, &mut batch).await;
+        self.memory.expect(batch.cost / ids.len());
         let is_broken = result.as_ref().is_err_and(|error| !error.is_temporary());
         self.context.broken.load.store(is_broken, Relaxed);
-        sources.failure = result
-            .err()
-            .map(|error| load_failure(&error, if is_broken { Fault::Destination } else { Fault::Configuration }));
-        sources
+        if let Err(error) = result {
+            // A query that fails for every row pauses the destination, whose probes then try it again.
+            let failure = load_failure(&error, if is_broken { Fault::Destination } else { Fault::Configuration });
+            self.limiter.checked(&Err(batch.failure.insert(failure).clone()));
+        }
+        batch
     }
 
     /// If the query runs but one row's data breaks it, halves the batch until that row is alone.
-    async fn load_apart(&self, ids: &[RowId], loaded: &mut Loaded) -> store::Result<()> {
+    async fn load_apart(&self, ids: &[RowId], Batch { loaded, cost, .. }: &mut Batch) -> store::Result<()> {
         let store = &self.context.store;
-        let mut batches = vec![ids];
-        while let Some(batch) = batches.pop() {
-            match store.load(batch).await {
+        let mut admit = |source: Source| {
+            let own_cost = self.memory.cost(source.size());
+            *cost += own_cost;
+            let no_room = || Cause::NotStarted.because(Fault::Nobody, "dispatch.max_bytes_in_flight was used up");
+            Ok(LoadedRow { _reservation: self.memory.reserve(own_cost).ok_or_else(no_room)?, source })
+        };
+        let mut parts = vec![ids];
+        while let Some(part) = parts.pop() {
+            match store.load_with(part, &mut admit).await {
                 Ok(rows) if loaded.is_empty() => *loaded = rows,
                 Ok(rows) => loaded.extend(rows),
                 Err(error) if error.is_temporary() => return Err(error),
                 Err(error) => {
                     store.load(&[]).await?;
-                    match batch {
-                        [id] => drop(
-                            loaded.insert(id.clone(), Err(load_failure(&error.without_data(), Fault::Configuration))),
-                        ),
-                        _ => batches.extend(batch.chunks(batch.len().div_ceil(2))),
+                    if let [id] = part {
+                        loaded.insert(id.clone(), Err(load_failure(&error.without_data(), Fault::Configuration)));
+                    } else {
+                        parts.extend(part.chunks(part.len().div_ceil(2)));
                     }
                 }
             }

@@ -4,18 +4,20 @@ mod alarm;
 mod attempt;
 mod credentials;
 mod dead_token;
-mod gate;
 mod hints;
+mod limiter;
 mod load;
+mod memory;
 mod rate;
 mod report;
 mod settler;
+mod tasks;
 
 use std::{
     collections::{HashMap, HashSet},
     sync::{
         Arc,
-        atomic::{AtomicBool, AtomicU32, Ordering::Relaxed},
+        atomic::{AtomicBool, Ordering::Relaxed},
     },
     time::{Duration, Instant},
 };
@@ -23,22 +25,29 @@ use std::{
 use futures_util::FutureExt;
 use parking_lot::Mutex;
 use tokio::sync::mpsc;
-use tokio_util::{sync::CancellationToken, task::TaskTracker};
+use tokio_util::sync::CancellationToken;
 
-use self::attempt::Attempt;
 pub use self::{
     alarm::Alarm,
     dead_token::TokenCleaner,
-    gate::{Gate, Lane, Room},
-    hints::{Hint, Hints},
+    hints::{Hint, Hints, Order},
     rate::Rate,
     settler::{Finished, settle_results},
+    tasks::AttemptTasks,
+};
+use self::{
+    attempt::Attempt,
+    limiter::{Limiter, Permits},
+    load::LoadedRow,
+    memory::MemoryBudget,
 };
 use crate::{
+    config::Config,
     destination::{Destination, Routing},
     message::Composer,
     metrics::{DestinationMetrics, Metrics},
-    row::{Failure, Newness, OrderingKey, RowId, Source, Time, between},
+    policy::{FailurePolicy, Queue},
+    row::{Failure, Newness, OrderingKey, RowId, Time, between},
     store::{self, ClaimOutcome, Claimed, Cursor, Route, Selection, Store},
 };
 
@@ -47,7 +56,7 @@ const PAUSED_PAGE: usize = 500;
 /// Replies are read between groups of this many sends, so that a batch reuses the connections that they free.
 const STARTED_TOGETHER: usize = 16;
 /// A backlog costs MySQL less in few large claims than in one for each handful of replies.
-const WAIT_FOR_MORE_ROOM: Duration = Duration::from_millis(15);
+const WAIT_PER_MISSING_PERMIT: Duration = Duration::from_micros(15);
 
 /// What all destinations' dispatchers share.
 pub struct Context {
@@ -68,11 +77,11 @@ pub struct Context {
     pub broken: Arc<Broken>,
     /// Once cancelled, nothing more is claimed and no send starts.
     pub stopping: CancellationToken,
-    pub attempts: TaskTracker,
+    pub attempts: AttemptTasks,
 }
 
 impl Context {
-    async fn start(self: Arc<Self>, attempts: Vec<(Attempt, Result<Source, Failure>)>) {
+    async fn start(self: Arc<Self>, attempts: Vec<(Attempt, Result<LoadedRow, Failure>)>) {
         for (count, (attempt, source)) in (1..).zip(attempts) {
             if source.is_ok() {
                 self.stopping.run_until_cancelled(self.rate.turn()).await;
@@ -98,14 +107,13 @@ pub struct Dispatcher {
     pub name: String,
     /// Its position in the routing.
     pub index: usize,
-    pub gate: Arc<Gate>,
+    pub limiter: Arc<Limiter>,
     pub alarm: Arc<Alarm>,
     pub hints: Hints,
     destination: Arc<dyn Destination>,
     metrics: Arc<DestinationMetrics>,
-    /// How many more tokens may be taken for dead because FCM says that they are another project's.
-    mismatches_believed: AtomicU32,
-    /// For each lane, held while a batch's sends are being started.
+    memory: Arc<MemoryBudget>,
+    /// For each queue, held while a batch's sends are being started.
     starting: [Arc<tokio::sync::Mutex<()>>; 2],
 }
 
@@ -121,27 +129,54 @@ impl Dispatcher {
         index: usize,
         name: String,
         destination: Arc<dyn Destination>,
-        max_in_flight: usize,
+        config: &Config,
     ) -> Arc<Self> {
         let (alarm, metrics) = (Arc::<Alarm>::default(), context.metrics.destination(&name));
-        let gate = Gate::new(&name, max_in_flight, alarm.clone(), metrics.clone());
-        let (hints, mismatches_believed, starting) = Default::default();
-        Arc::new(Self { context, name, index, gate, alarm, hints, destination, metrics, mismatches_believed, starting })
+        let max_in_flight = config.dispatch.max_in_flight.get();
+        let policy = FailurePolicy::new(max_in_flight, context.timeout, Instant::now());
+        // Each has its own share, so that one which hangs cannot take the others'.
+        let max_bytes = config.dispatch.max_bytes_in_flight.get() / config.destination_names().len();
+        Arc::new(Self {
+            limiter: Limiter::new(&name, policy, alarm.clone(), metrics.clone()),
+            memory: MemoryBudget::new(max_bytes, max_in_flight),
+            hints: Hints::default(),
+            starting: Default::default(),
+            context,
+            name,
+            index,
+            alarm,
+            destination,
+            metrics,
+        })
     }
 
-    /// Waits for room for up to `wanted` rows. `None` once the relay is stopping.
-    pub async fn room(&self, lane: Lane, wanted: usize) -> Option<Room> {
-        let wanted = wanted.min(self.context.rate.batch()).min(self.gate.max_in_flight);
-        let room = async {
-            let room = self.gate.room(lane, wanted).await;
-            if lane == Lane::Hints || room.size() >= wanted / 2 || self.gate.next_probe().is_some() {
-                return room;
+    /// The routes that may have pending rows for this destination.
+    pub async fn routes(&self) -> store::Result<Vec<Route>> {
+        let mut routes = self.context.store.routes(&["", &self.name]).await?;
+        routes.retain(|route| self.context.routing.owner(route.0.as_deref()) == self.index);
+        Ok(routes)
+    }
+
+    /// Waits for permits for up to `wanted` rows. `None` once the relay is stopping.
+    pub async fn permits(&self, queue: Queue, wanted: usize) -> Option<Permits> {
+        let limit = self.limiter.ask(|policy, _| policy.concurrency_limit());
+        let wanted = wanted.min(self.context.rate.batch());
+        let permits = async {
+            if queue == Queue::Hints {
+                // New rows never wait for memory. Those that do not fit are left to the poller.
+                return self.limiter.acquire(queue, wanted.min(self.memory.rows_in_all())).await;
             }
-            drop(room);
-            tokio::time::sleep(WAIT_FOR_MORE_ROOM).await;
-            self.gate.room(lane, wanted).await
+            let wanted = wanted.min(self.memory.rows_that_fit().await);
+            let permits = self.limiter.acquire(queue, wanted).await;
+            let missing = wanted.min(limit).saturating_sub(permits.count());
+            if missing <= permits.count().max(STARTED_TOGETHER * 4) || self.limiter.next_probe().is_some() {
+                return permits;
+            }
+            drop(permits);
+            tokio::time::sleep(WAIT_PER_MISSING_PERMIT * missing as u32).await;
+            self.limiter.acquire(queue, wanted).await
         };
-        self.context.stopping.run_until_cancelled(room).await
+        self.context.stopping.run_until_cancelled(permits).await
     }
 
     pub fn hint(&self, hints: impl IntoIterator<Item = Hint>) {
@@ -159,11 +194,12 @@ impl Dispatcher {
     /// Claims hinted rows until the relay stops. A batch is whatever came in during the last claim.
     pub async fn follow_hints(self: Arc<Self>) {
         while let Some(ready) = self.context.stopping.run_until_cancelled(self.hints.wait()).await
-            && let Some(room) = self.room(Lane::Hints, ready).await
+            && let Some(permits) = self.permits(Queue::Hints, ready).await
         {
-            let hints = self.hints.take(room.size());
-
-            match self.dispatch_ids(hints, room, Newness::Unknown).await {
+            let prefers_newest = self.limiter.ask(FailurePolicy::prefers_newest);
+            let hints =
+                self.hints.take(permits.count(), if prefers_newest { Order::NewestFirst } else { Order::OldestFirst });
+            match self.dispatch_ids(hints, permits, Newness::Unknown).await {
                 Ok(missing) => {
                     if !self.hints.missed(missing) {
                         self.alarm.ring();
@@ -179,12 +215,12 @@ impl Dispatcher {
     pub async fn dispatch_ids(
         self: &Arc<Self>,
         mut hints: Vec<Hint>,
-        room: Room,
+        permits: Permits,
         newness: Newness,
     ) -> store::Result<Vec<Hint>> {
         let ids: Vec<_> = hints.iter().map(|hint| hint.id.clone()).collect();
         let commits = hints.iter().filter_map(|hint| Some((&hint.id, hint.committed_at?))).collect();
-        let outcome = self.dispatch(Selection::Ids(&ids), room, newness, &commits).await?;
+        let outcome = self.dispatch(Selection::Ids(&ids), permits, newness, &commits).await?;
         let mut seen: HashSet<_> = outcome.seen.iter().collect();
         for id in &outcome.contended {
             seen.remove(id);
@@ -197,11 +233,11 @@ impl Dispatcher {
         self: &Arc<Self>,
         route: &Route,
         after: &Cursor,
-        room: Room,
+        permits: Permits,
         newness: Newness,
     ) -> store::Result<Polled> {
-        let limit = if self.gate.next_probe().is_some() { PAUSED_PAGE } else { room.size().max(1) };
-        let outcome = self.dispatch(Selection::Due { route, after, limit }, room, newness, &HashMap::new()).await?;
+        let limit = if self.limiter.next_probe().is_some() { PAUSED_PAGE } else { permits.count().max(1) };
+        let outcome = self.dispatch(Selection::Due { route, after, limit }, permits, newness, &HashMap::new()).await?;
         self.hint(outcome.contended.into_iter().map(Hint::polled));
         Ok(Polled { cursor: outcome.cursor, expired_any: !outcome.settled.is_empty() })
     }
@@ -209,12 +245,12 @@ impl Dispatcher {
     async fn dispatch(
         self: &Arc<Self>,
         selection: Selection<'_>,
-        mut room: Room,
+        mut permits: Permits,
         newness: Newness,
         commits: &HashMap<&RowId, Time>,
     ) -> store::Result<ClaimOutcome> {
         let newness = |id: &RowId| commits.get(id).copied().map_or(newness, Newness::CommittedAt);
-        let claim = self.context.store.claim(selection, room.size(), newness).await?;
+        let claim = self.context.store.claim(selection, permits.count(), newness).await?;
         // The load runs while the commit waits for the disk.
         let ids = claim.ids();
         let (outcome, mut loaded) = tokio::join!(claim.commit(), self.load(&ids));
@@ -223,13 +259,19 @@ impl Dispatcher {
         let attempt = |claimed: Claimed| {
             let (source, committed_at) = (loaded.take(&claimed.row.id), commits.get(&claimed.row.id).copied());
             (
-                Attempt { dispatcher: self.clone(), claimed, committed_at, room: room.take_one(), answered_at: None },
+                Attempt {
+                    dispatcher: self.clone(),
+                    claimed,
+                    committed_at,
+                    permit: permits.take_one(),
+                    answered_at: None,
+                },
                 source,
             )
         };
         let attempts = outcome.claimed.drain(..).map(attempt).collect();
-        let starting = self.starting[room.lane as usize].clone();
-        drop(room);
+        let starting = self.starting[permits.queue as usize].clone();
+        drop(permits);
         // The next claim runs while these start, but no later one.
         let starting = starting.lock_owned().await;
         self.context.attempts.spawn(self.context.clone().start(attempts).map(|()| drop(starting)));

@@ -2,8 +2,9 @@
 
 mod events;
 mod keys;
+mod newest;
 mod poller;
 mod router;
 mod tailer;
 
-pub use self::{keys::follow_keys, poller::Poller, router::Router, tailer::Tailer};
+pub use self::{keys::follow_keys, newest::hint_newest_rows, poller::Poller, router::Router, tailer::Tailer};

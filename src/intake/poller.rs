@@ -16,7 +16,8 @@ use std::{
 };
 
 use crate::{
-    dispatch::{Dispatcher, Hint, Lane},
+    dispatch::{Dispatcher, Hint},
+    policy::Queue,
     row::{Newness, RowId, Time},
     store::{self, Cursor, Route},
 };
@@ -117,7 +118,7 @@ impl Poller {
                 return Ok(());
             }
         }
-        let next_probe = dispatcher.gate.next_probe().filter(|instant| *instant > self.polled_at);
+        let next_probe = dispatcher.limiter.next_probe().filter(|instant| *instant > self.polled_at);
         let rest = async {
             tokio::time::sleep_until((self.polled_at + SHORTEST_GAP.min(self.interval)).into()).await;
             dispatcher.alarm.wait(next_probe.map_or(self.next_poll, |instant| instant.min(self.next_poll))).await;
@@ -129,13 +130,12 @@ impl Poller {
     /// Looks, without locking, at what each route holds, and starts the scans that have something to find.
     pub async fn poll(&mut self) -> store::Result<()> {
         let dispatcher = &self.dispatcher;
-        let (store, routing) = (&dispatcher.context.store, &dispatcher.context.routing);
+        let store = &dispatcher.context.store;
         self.polled_at = Instant::now();
         self.next_poll = self.polled_at + self.interval;
         let (sweep_wanted, now) = (dispatcher.alarm.reset(), store.now());
 
-        let mut routes = store.routes(&["", &dispatcher.name]).await?;
-        routes.retain(|route| routing.owner(route.0.as_deref()) == dispatcher.index);
+        let routes = dispatcher.routes().await?;
         self.routes.retain(|route, _| routes.contains(route));
         let mut due = None;
         for route in routes {
@@ -163,7 +163,7 @@ impl Poller {
             // New rows first: in a pause they make the better probe.
             busy |= turn.sweep(&mut scans.newest).await?;
             busy |= turn.sweep(&mut scans.ahead).await?;
-            let is_paused = self.dispatcher.gate.next_probe().is_some();
+            let is_paused = self.dispatcher.limiter.next_probe().is_some();
             if scans.recent.is_some() {
                 turn.claim_due(&mut scans.recent).await?;
                 scans.recent.take_if(|_| is_paused);
@@ -224,10 +224,10 @@ struct Turn<'a> {
 impl Turn<'_> {
     /// Returns whether it expired or held a row.
     async fn claim_due(&self, cursor: &mut Option<Cursor>) -> store::Result<bool> {
-        let Some((after, room)) = cursor.take().zip(self.dispatcher.room(Lane::Poller, usize::MAX).await) else {
+        let Some((after, permits)) = cursor.take().zip(self.dispatcher.permits(Queue::Poller, usize::MAX).await) else {
             return Ok(false);
         };
-        let polled = self.dispatcher.dispatch_due(self.route, &after, room, self.newness).await?;
+        let polled = self.dispatcher.dispatch_due(self.route, &after, permits, self.newness).await?;
         *cursor = polled.cursor;
         Ok(polled.expired_any)
     }
@@ -237,7 +237,7 @@ impl Turn<'_> {
         if sweep.resting || sweep.is_done() {
             return Ok(false);
         }
-        if self.dispatcher.gate.next_probe().is_some_and(|instant| instant > Instant::now()) {
+        if self.dispatcher.limiter.next_probe().is_some_and(|instant| instant > Instant::now()) {
             // The end of the pause asks for a whole sweep.
             *sweep = Sweep::default();
             return Ok(false);
@@ -250,11 +250,11 @@ impl Turn<'_> {
         if sweep.found.is_empty() {
             return Ok(true);
         }
-        let room = self.dispatcher.room(Lane::Poller, sweep.found.len()).await;
-        let Some(room) = room.filter(|room| room.size() > 0) else { return Ok(false) };
-        let hints = sweep.found.drain(..room.size()).map(Hint::polled).collect();
+        let permits = self.dispatcher.permits(Queue::Poller, sweep.found.len()).await;
+        let Some(permits) = permits.filter(|permits| permits.count() > 0) else { return Ok(false) };
+        let hints = sweep.found.drain(..permits.count()).map(Hint::polled).collect();
         // What is locked now is most likely another relay's. If not, the next sweep finds it.
-        self.dispatcher.dispatch_ids(hints, room, self.newness).await?;
+        self.dispatcher.dispatch_ids(hints, permits, self.newness).await?;
         Ok(true)
     }
 }

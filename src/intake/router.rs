@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use crate::{
-    dispatch::{Context, Dispatcher, Hint, Hints},
+    dispatch::{Context, Dispatcher, Hint, Hints, Order},
     store,
 };
 
@@ -44,7 +44,7 @@ impl Router {
     pub async fn run(self: Arc<Self>) {
         loop {
             self.unrouted.wait().await;
-            if self.route(self.unrouted.take(BATCH)).await.is_err() {
+            if self.route(self.unrouted.take(BATCH, Order::OldestFirst)).await.is_err() {
                 self.sweep();
             }
         }

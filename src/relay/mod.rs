@@ -18,9 +18,9 @@ use crate::{
     acks,
     config::Config,
     destination::{self, Destination, Routing},
-    dispatch::{Context, Dispatcher, Rate, TokenCleaner, settle_results},
+    dispatch::{AttemptTasks, Context, Dispatcher, Rate, TokenCleaner, settle_results},
     http::{self, Health},
-    intake::{Poller, Router, Tailer, follow_keys},
+    intake::{Poller, Router, Tailer, follow_keys, hint_newest_rows},
     message::Composer,
     metrics::Metrics,
     retention,
@@ -107,7 +107,7 @@ fn stop_signal() -> anyhow::Result<impl Future<Output = ()>> {
 /// The work that a stop waits for, stage by stage.
 struct Drain {
     claims: TaskTracker,
-    attempts: TaskTracker,
+    attempts: AttemptTasks,
     /// The settler, and the two tasks that take receipts.
     writers: TaskTracker,
     no_more_results: CancellationToken,
@@ -115,7 +115,7 @@ struct Drain {
 
 impl Drain {
     async fn finish(self) {
-        for stage in [&self.claims, &self.attempts] {
+        for stage in [&self.claims, &self.attempts.running] {
             stage.close();
             stage.wait().await;
         }
@@ -167,10 +167,11 @@ async fn start(
         drain.writers.track_future(settle_results(store.clone(), queued_results, drain.no_more_results.clone())),
     );
 
+    tasks.spawn("an attempt", drain.attempts.clone().first_panic());
+
     let (mut dispatchers, mut pollers) = (Vec::new(), Vec::new());
     for (index, (name, destination)) in parts.destinations.into_iter().enumerate() {
-        let dispatcher =
-            Dispatcher::new(context.clone(), index, name, destination, config.dispatch.max_in_flight.get());
+        let dispatcher = Dispatcher::new(context.clone(), index, name, destination, config);
         let mut poller = Poller::new(dispatcher.clone(), *config.poller.interval);
         // Rows that this poll does not see are known to be new. A failure shows again in the next.
         let _ = poller.poll().await;
@@ -181,7 +182,9 @@ async fn start(
     for (dispatcher, poller) in dispatchers.iter().zip(pollers) {
         let check_interval = config.fcm.clone().unwrap_or_default().check_interval;
         tasks.spawn("the credential check", dispatcher.clone().watch_credentials(*check_interval));
-        tasks.spawn("the hint lane", drain.claims.track_future(dispatcher.clone().follow_hints()));
+        tasks.spawn("the failure policy's clock", dispatcher.limiter.clone().keep_time());
+        tasks.spawn("the search for probes", hint_newest_rows(dispatcher.clone()));
+        tasks.spawn("the hints' claims", drain.claims.track_future(dispatcher.clone().follow_hints()));
         tasks.spawn("the poller", drain.claims.track_future(poller.run()));
     }
 

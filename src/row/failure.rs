@@ -92,24 +92,31 @@ impl fmt::Display for Cause {
 }
 
 /// Whose fault a failure is, which decides what becomes of the row.
+///
+/// A destination says only what the reply itself proves. For the last four the failure policy decides, and a row
+/// spends no retry on one that is still left.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Fault {
-    /// Another try may work. It spends a retry.
-    Transient,
-    /// As `Transient`, but the reply shows that the destination itself works.
-    Recipient,
+    /// The row's, and another try may work. It spends a retry.
+    Row,
     /// The row can never be delivered.
     Permanent,
     /// The token can never be delivered to, and is to be cleared.
     DeadToken,
-    /// Nothing can be delivered to this destination for now.
+    /// The row had no part in it. A Retry-After holds for every row.
     Destination,
-    /// The row's or the destination's: only other rows' results can tell.
-    Unproven,
-    /// The row waits for someone to mend the configuration.
+    /// The row waits for someone to fix the configuration.
     Configuration,
     /// The row can go again at once.
     Nobody,
+    /// The row's or the destination's: only other rows' results can tell.
+    Unknown,
+    /// As `Unknown`, or else too many requests at once caused it.
+    Overload,
+    /// As `Unknown`, and if it is the row's then its token is dead.
+    SuspectToken,
+    /// The key or the token is for another project, and too few tokens were accepted to trust the key.
+    SuspectKey,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]

@@ -11,6 +11,7 @@ const JITTER: f64 = 0.2;
 /// Jitter brings no try closer to the TTL's end than this, so that it can still start in time.
 const EXPIRY_MARGIN: Duration = Duration::from_secs(2);
 const SHORTEST_HAND_BACK: Duration = Duration::from_secs(1);
+const LONGEST_HAND_BACK_IN_AN_OUTAGE: Duration = Duration::from_secs(10);
 const LONGEST_HAND_BACK: Duration = Duration::from_secs(30);
 
 pub type Outcome = Result<(), Failure>;
@@ -21,6 +22,13 @@ pub struct Policy {
     /// The interval of further retries once `backoff` is used up.
     pub slow_lane: Option<Duration>,
     pub ttl: Option<Duration>,
+}
+
+impl Policy {
+    /// The wait before the next retry, once so many are spent. `None` if none is left.
+    pub fn wait_after(&self, retries: u32) -> Option<Duration> {
+        self.backoff.get(retries as usize).copied().or(self.slow_lane)
+    }
 }
 
 #[derive(Debug, Clone)]
@@ -127,8 +135,8 @@ impl Settlement {
     }
 }
 
-/// `row` is as it was before its claim, and `luck` is uniform in `0.0..=1.0`.
-pub fn after_attempt(row: &Row, outcome: &Outcome, policy: &Policy, now: Time, luck: f64) -> Settlement {
+/// `row` is as it was before its claim, and `jitter` is uniform in `0.0..=1.0`.
+pub fn after_attempt(row: &Row, outcome: &Outcome, policy: &Policy, now: Time, jitter: f64) -> Settlement {
     let Err(failure) = outcome else {
         return Settlement {
             disposition: Disposition::Sent,
@@ -154,13 +162,19 @@ pub fn after_attempt(row: &Row, outcome: &Outcome, policy: &Policy, now: Time, l
         _ if failure.cause == Cause::Expired => Settlement::expired(row),
         Fault::Permanent | Fault::DeadToken => fail(),
         Fault::Nobody => hand_back(Duration::ZERO),
-        Fault::Destination => hand_back(SHORTEST_HAND_BACK),
-        // No pause holds these back, so they slow down as they age.
-        Fault::Unproven | Fault::Configuration => {
+        Fault::Overload => hand_back(SHORTEST_HAND_BACK),
+        // A row that fails again and again leaves the probes to others.
+        Fault::Destination | Fault::Unknown | Fault::SuspectToken => {
+            let since_last_try =
+                row.updated_at.filter(|_| row.was_tried()).map_or(Duration::ZERO, |at| between(at, now));
+            hand_back((since_last_try * 2).clamp(SHORTEST_HAND_BACK, LONGEST_HAND_BACK_IN_AN_OUTAGE))
+        }
+        // No breaker holds these back, so they slow down as they age.
+        Fault::SuspectKey | Fault::Configuration => {
             hand_back((between(row.start(), now) / 2).clamp(SHORTEST_HAND_BACK, LONGEST_HAND_BACK))
         }
-        Fault::Transient | Fault::Recipient => {
-            let Some(step) = policy.backoff.get(retries).copied().or(policy.slow_lane) else {
+        Fault::Row => {
+            let Some(step) = policy.wait_after(row.retry_count) else {
                 return fail();
             };
             let planned = now + step.max(asked_wait);
@@ -169,7 +183,7 @@ pub fn after_attempt(row: &Row, outcome: &Outcome, policy: &Policy, now: Time, l
                     format!("{}: the next try would be past the TTL; before that: {failure}", Cause::Expired);
                 return settle(Disposition::Expired, Change::ended(row, Status::Expired, Some(last_error)));
             }
-            let jittered = now + step.mul_f64(1.0 + JITTER * (2.0 * luck - 1.0)).max(asked_wait);
+            let jittered = now + step.mul_f64(1.0 + JITTER * (2.0 * jitter - 1.0)).max(asked_wait);
             let due = jittered.min(planned.max(expiry - EXPIRY_MARGIN));
             settle(
                 Disposition::Retry,

@@ -27,6 +27,10 @@ impl Source {
             .map_err(|_| Cause::BadMessage.because(Fault::Permanent, format!("`{column}` is not UTF-8 text")))
     }
 
+    pub fn size(&self) -> usize {
+        self.values.iter().flatten().map(Vec::len).sum()
+    }
+
     pub fn kind(&self) -> Option<&str> {
         self.text("kind").ok().flatten()
     }

@@ -73,7 +73,7 @@ fn the_rental_schedule_retries_three_times_and_then_fails() {
     let (mut row, mut now, mut tries) = (new_row(), at(0), Vec::new());
     while row.status == Some(Status::Pending) {
         tries.push(now);
-        row = apply(&row, after_attempt(&row, &failing(Fault::Transient), &rental_policy(), now, 0.5).change);
+        row = apply(&row, after_attempt(&row, &failing(Fault::Row), &rental_policy(), now, 0.5).change);
         now = row.next_retry_at.unwrap();
     }
     assert_eq!(tries, [at(0), at(30), at(150), at(450)]);
@@ -175,18 +175,7 @@ fn a_row_is_known_to_be_new_even_if_every_poll_sees_rows_from_its_wrong_zone() {
 /// What can happen to a claim: an outcome, or `None` for a crash.
 fn events() -> impl Strategy<Value = Vec<(Option<Outcome>, u64, f64)>> {
     use Fault::*;
-    let faults = vec![
-        Transient,
-        Transient,
-        Transient,
-        Recipient,
-        Permanent,
-        DeadToken,
-        Destination,
-        Unproven,
-        Configuration,
-        Nobody,
-    ];
+    let faults = vec![Row, Row, Row, Unknown, Permanent, DeadToken, Destination, SuspectKey, Configuration, Nobody];
     let failure = (prop::sample::select(faults), prop::option::weighted(0.2, 0..900_u64)).prop_map(|(fault, wait)| {
         Err(Cause::Unavailable.because(fault, "test").retry_after(wait.map(Duration::from_secs)))
     });
@@ -212,7 +201,7 @@ proptest! {
         let rules = rules(policy.clone());
         let (mut row, mut now) = (new_row(), at(0));
         let expiry = row.expiry(policy.ttl).unwrap_or(Time::MAX_UTC);
-        for (outcome, millis, luck) in events {
+        for (outcome, millis, jitter) in events {
             match rules.judge(&row, now, None) {
                 Verdict::Send => prop_assert!(now < expiry, "sent late"),
                 Verdict::Settle(settlement) => {
@@ -232,7 +221,7 @@ proptest! {
             };
 
             now += Duration::from_millis(millis);
-            let Settlement { disposition, change, .. } = after_attempt(&row, &outcome, &policy, now, luck);
+            let Settlement { disposition, change, .. } = after_attempt(&row, &outcome, &policy, now, jitter);
             let settled = apply(&leased, change);
             let step = policy.backoff.get(row.retry_count as usize).copied().or(policy.slow_lane);
             prop_assert_eq!(settled.retry_count, row.retry_count + u32::from(disposition == Disposition::Retry));
@@ -241,7 +230,7 @@ proptest! {
             prop_assert!(settled.state != RowState::Leased);
             let Err(failure) = outcome else { break };
             let asked = failure.retry_after.unwrap_or_default();
-            let spends = matches!(failure.fault, Fault::Transient | Fault::Recipient);
+            let spends = matches!(failure.fault, Fault::Row);
             let due = settled.next_retry_at.unwrap();
             match disposition {
                 Disposition::Retry => {

@@ -18,7 +18,7 @@ use crate::{
 
 const IDS: &str = ":ids";
 
-pub type Loaded = HashMap<RowId, std::result::Result<Source, Failure>>;
+pub type Loaded<T = Source> = HashMap<RowId, std::result::Result<T, Failure>>;
 
 pub(super) struct Statements {
     load: String,
@@ -108,6 +108,15 @@ impl Store {
 
     /// A row for which the query returns nothing has no entry.
     pub async fn load(&self, ids: &[RowId]) -> Result<Loaded> {
+        self.load_with(ids, Ok).await
+    }
+
+    /// `admit` gets each row as it arrives, so one that it turns away is never in memory with the others.
+    pub async fn load_with<T: Send>(
+        &self,
+        ids: &[RowId],
+        mut admit: impl FnMut(Source) -> std::result::Result<T, Failure> + Send,
+    ) -> Result<Loaded<T>> {
         let (id_type, max_bytes) = (self.table().id_type, self.statements.max_bytes);
         let mut loaded = Loaded::with_capacity(ids.len());
         // With `SELECT *`, an altered table has other columns than it had at the start.
@@ -117,7 +126,7 @@ impl Store {
             let mut cells = Cells::from(row);
             let source = Source { values: columns.iter().map(|_| cells.bytes()).collect(), columns };
             let Some(id) = source.bytes("id").and_then(|id| id_type.read(id.to_vec())) else { return };
-            let size: usize = source.values.iter().flatten().map(Vec::len).sum();
+            let size = source.size();
             let entry = if loaded.contains_key(&id) {
                 Err(Cause::LoadFailed.because(
                     Fault::Configuration,
@@ -127,7 +136,7 @@ impl Store {
                 let detail = format!("the row's values have {size} bytes, and message.max_bytes is {max_bytes}");
                 Err(Cause::BadMessage.because(Fault::Permanent, detail))
             } else {
-                Ok(source)
+                admit(source)
             };
             loaded.insert(id, entry);
         };

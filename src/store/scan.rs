@@ -1,6 +1,9 @@
 //! Reads along the due index without locking. Each read costs a bounded number of rows, and the held ones before them.
 
-use std::{collections::HashMap, time::Duration};
+use std::{
+    collections::{BTreeSet, HashMap},
+    time::Duration,
+};
 
 use chrono::NaiveDateTime;
 
@@ -9,12 +12,14 @@ use super::{
     sql::{id_list, id_literal, literal, time_literal},
     table::Table,
 };
-use crate::row::{RowId, RowState, Status, Time};
+use crate::row::{RowId, RowState, Status, Time, Verdict};
 
 /// Bounds a poll's cost when writers put arbitrary text in the destination column.
 const MOST_ROUTES: usize = 64;
 /// How far a writer's clock may be ahead and its rows still be swept at once, where the sweep has an end.
 const SWEEP_SKEW: Duration = Duration::from_secs(60);
+const CLOCK_SLACK: Duration = Duration::from_secs(1);
+const NEWEST_PAGE: usize = 200;
 
 /// The pending rows that have one value in the destination column: a range of the due index.
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
@@ -165,6 +170,30 @@ impl Store {
             last = Some(Cursor::after(next, id));
         }
         Ok((found, last.filter(|_| is_full)))
+    }
+
+    /// The newest rows that may go and have not been tried, oldest first. It looks where a new row would be in the
+    /// due index: with a head start, without one, and with no due time.
+    pub async fn newest_untried(&self, route: &Route) -> Result<Vec<RowId>> {
+        let (table, now) = (self.table(), self.now());
+        let Table { id, next_retry_at: next, .. } = &*table;
+        let due_by = |time: Time| format!("{next} <= {}", time_literal(next.latest_wall(time + CLOCK_SLACK)));
+        let mut places = vec![due_by(now), due_by(now + self.rules.head_start)];
+        places.dedup();
+        places.extend(next.nullable.then(|| format!("{next} IS NULL")));
+        let (columns, rows) = (table.row_columns(), table.pending_on(route));
+        let select = |place| {
+            format!("SELECT {columns} FROM {rows} AND {place} ORDER BY {next} DESC, {id} DESC LIMIT {NEWEST_PAGE};")
+        };
+
+        let mut untried = BTreeSet::new();
+        for mut cells in self.pool.session().await?.rows(&places.iter().map(select).collect::<String>()).await? {
+            let (row, _) = table.read_row(&mut cells, now)?;
+            if row.state == RowState::New && self.rules.judge(&row, now, None) == Verdict::Send {
+                untried.insert((row.created_at, row.id));
+            }
+        }
+        Ok(untried.into_iter().map(|(_, id)| id).collect())
     }
 
     /// Each row's route. It reads uncommitted rows, because the binlog announces a row before it is visible.

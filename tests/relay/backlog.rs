@@ -33,7 +33,7 @@ async fn assert_overtakes(backlog_row: fn(u64) -> Push, binlog: bool) {
     let stack = stack().await;
     let db = &stack.db;
     let (crowd, latecomer) = (db.add_member("crowd").await, db.add_member("late").await);
-    stack.fcm.reply_to("late", [Reply::quota_exceeded()]);
+    stack.fcm.reply_to("late", [Reply::internal()]);
     let backlog = db.bulk_insert(BACKLOG, |_| backlog_row(crowd)).await;
     let relay = if binlog { without_polling(&stack) } else { stack.relay() };
     let _relay = relay

@@ -7,7 +7,10 @@ use reqwest::Version;
 use serde_json::json;
 use testkit::{FakeFcm, Gate, OutboxRow, Push, Reply, Stack, Status};
 
-use crate::support::{quick_retries, stack};
+use crate::{
+    probes::warm_up,
+    support::{quick_retries, stack},
+};
 
 /// A push to a new member, whose token gets `reply` the first time.
 async fn push_answered(stack: &Stack, token: &str, reply: Reply) -> u64 {
@@ -23,7 +26,7 @@ async fn failed_try(stack: &Stack, token: &str, reply: Reply) -> OutboxRow {
 }
 
 async fn deliver_one(stack: &Stack) {
-    let id = push_answered(stack, "healthy", Reply::ok()).await;
+    let id = push_answered(stack, &format!("healthy-{}", stack.fcm.request_count()), Reply::ok()).await;
     stack.db.wait_for_status(id, Status::Sent).await;
 }
 
@@ -73,7 +76,7 @@ async fn a_reply_about_one_message_decides_that_row_and_its_token() {
     let _relay = relay.start().await;
 
     for (n, (reply, expected_code, expected_fate)) in cases.into_iter().enumerate() {
-        // A success between failures keeps the destination from being paused.
+        // Successes between the failures show that the destination and the key work.
         deliver_one(&stack).await;
         // A reused connection that breaks earns one resend, on a new connection.
         let requests = if expected_code == "TRANSPORT" { 2 } else { 1 };
@@ -136,20 +139,35 @@ async fn a_project_quota_without_retry_after_is_waited_out_for_a_minute() {
 }
 
 #[tokio::test]
+async fn a_devices_quota_without_retry_after_is_waited_out_for_a_minute_by_that_row_alone() {
+    let stack = stack().await;
+    let _relay = quick_retries(&stack).start().await;
+
+    let row = failed_try(&stack, "token", Reply::quota_exceeded()).await;
+
+    assert_eq!((code(&row), row.retry_count), ("QUOTA_EXCEEDED", 1));
+    assert!(row.next_retry_at >= row.created_at + Duration::from_secs(60));
+    deliver_one(&stack).await;
+    assert_eq!(stack.fcm.requests_for(row.id).len(), 1);
+}
+
+#[tokio::test]
 async fn retry_after_wins_over_the_backoff_as_seconds_and_as_a_date() {
     let stack = stack().await;
     let _relay = quick_retries(&stack).start().await;
     let date = Utc::now().trunc_subsecs(0) + Duration::from_secs(3);
     let http_date = date.format("%a, %d %b %Y %H:%M:%S GMT");
 
-    let in_seconds = push_answered(&stack, "a", Reply::quota_exceeded().retry_after(2)).await;
-    let dated = push_answered(&stack, "b", Reply::unavailable().retry_after(http_date)).await;
-    let unreadable = push_answered(&stack, "c", Reply::internal().retry_after("soon")).await;
-
-    for id in [in_seconds, dated, unreadable] {
-        let row = stack.db.wait_for_status(id, Status::Sent).await;
+    let retried = async |token, reply| {
+        let row = stack.db.wait_for_status(push_answered(&stack, token, reply).await, Status::Sent).await;
         assert_eq!(row.retry_count, 1);
-    }
+        row.id
+    };
+
+    let dated = retried("a", Reply::unavailable().retry_after(http_date)).await;
+    let in_seconds = retried("b", Reply::quota_exceeded().retry_after(2)).await;
+    retried("c", Reply::internal().retry_after("soon")).await;
+
     let tries = stack.fcm.requests_for(in_seconds);
     assert!(tries[1].arrived - tries[0].arrived >= Duration::from_secs(2));
     assert!(stack.fcm.requests_for(dated)[1].arrived_at >= SystemTime::from(date));
@@ -246,17 +264,19 @@ async fn over_tls_it_speaks_http2_on_as_many_connections_as_the_load_needs() {
     let members = stack.db.add_members(250).await;
     let gate = Gate::closed();
     stack.fcm.always(Reply::ok().held_by(&gate));
-    let _relay = stack.relay().start().await;
+    let relay = stack.relay().start().await;
+    warm_up(&stack, &relay, 300).await;
+    let count = stack.fcm.request_count() + 250;
 
     stack.db.commit(Push::to_all(&members)).await;
 
     // The fake allows 100 streams a connection, and has answered none yet.
-    stack.fcm.wait_for_requests(250).await;
+    stack.fcm.wait_for_requests(count).await;
     gate.open();
     stack.db.wait_until_none_pending().await;
-    assert_eq!(stack.db.count(Status::Sent).await, 250);
+    assert_eq!(stack.db.count(Status::Sent).await, count as u64);
     let requests = stack.fcm.requests();
-    assert_eq!(requests.len(), 250);
+    assert_eq!(requests.len(), count);
     assert!(requests.iter().all(|sent| sent.version == Version::HTTP_2));
 }
 

@@ -30,7 +30,8 @@ async fn a_row_that_keeps_failing_is_tried_four_times_and_ends_failed() {
 #[tokio::test]
 async fn the_shipped_steps_are_30_seconds_2_minutes_and_5_minutes_with_jitter() {
     let stack = stack().await;
-    stack.fcm.always(Reply::unavailable());
+    // This one is always the row's own, even if every row gets it.
+    stack.fcm.always(Reply::third_party_auth_error());
     let push = Push::to(stack.db.add_member("token").await).next_retry_at(seoul_now());
     let _relay = stack.relay().start().await;
 
@@ -38,7 +39,7 @@ async fn the_shipped_steps_are_30_seconds_2_minutes_and_5_minutes_with_jitter() 
         let earlier = push.clone().retry_count(retries).last_error("earlier");
         let mut waits = Vec::new();
         for id in stack.db.bulk_insert(20, |_| earlier.clone()).await {
-            let failed = |row: &OutboxRow| row.error().starts_with("UNAVAILABLE");
+            let failed = |row: &OutboxRow| row.error().starts_with("THIRD_PARTY");
             let row = stack.db.wait_for_row(id, "a try fails", failed).await;
             assert_eq!(row.retry_count, retries + 1);
             // The wait was chosen between the row's creation and its last write.
@@ -95,11 +96,11 @@ async fn a_row_expires_at_once_if_its_next_try_would_be_too_late() {
     stack.fcm.always_reply_to("token-2", much_later);
     let last_step = Push::to(members[0]).retry_count(2).last_error("earlier");
     let last_step = last_step.aged(Duration::from_secs(400));
-    let ids = stack.db.commit_all(&[last_step, Push::to(members[1])]).await;
 
-    let _relay = stack.relay().start().await;
+    for (push, retries, cause) in [(last_step, 2, "UNAVAILABLE"), (Push::to(members[1]), 0, "QUOTA_EXCEEDED")] {
+        let id = stack.db.commit(push).await;
+        let _relay = stack.relay().start().await;
 
-    for (id, retries, cause) in [(ids[0], 2, "UNAVAILABLE"), (ids[1], 0, "QUOTA_EXCEEDED")] {
         let row = stack.db.wait_for_status(id, Status::Expired).await;
         assert!(row.error().starts_with("EXPIRED") && row.error().contains(cause));
         assert_eq!(row.retry_count, retries);

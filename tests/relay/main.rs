@@ -22,6 +22,7 @@ mod outages;
 mod outbox;
 mod own_table;
 mod probes;
+mod receivers;
 mod reference;
 mod relays;
 mod retention;

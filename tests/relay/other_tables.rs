@@ -123,6 +123,7 @@ async fn loose_columns_go_through_a_retry() {
         };
         insert(1).await;
         let _relay = command.set("database.time_zone", "America/New_York").start().await;
+        outbox.wait_for_count("status = 'SENT'", 1).await;
         insert(2).await;
 
         let done = "status = 'SENT' AND retry_count = 1 AND last_error IS NULL";

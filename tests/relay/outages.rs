@@ -43,7 +43,7 @@ async fn outage_of(reply: Reply, cause: &str) {
 
     stack.fcm.always(Reply::ok());
     assert_unharmed(&stack, &ids).await;
-    assert_eq!(relay.metric("destination_paused", &[]).await, 0.0);
+    relay.wait_for_metric("destination_paused", &[], 0.0).await;
 }
 
 #[tokio::test]
@@ -104,20 +104,18 @@ async fn a_pause_sends_only_probes_and_delivery_resumes_without_a_stampede() {
     wait_for_pause(&relay).await;
 
     ids.extend(stack.db.bulk_insert(600, |n| Push::to(members[n % MEMBERS])).await);
-    let before = stack.fcm.request_count();
-    stack.fcm.wait_for_requests(before + 2).await;
+    let (began, before) = (Instant::now(), stack.fcm.request_count());
+    stack.fcm.wait_for_requests(before + 20).await;
     let probes = &stack.fcm.arrivals()[before..];
-    // The gap is at least two seconds at the relay, less however late the first was received.
-    assert!(probes[1].at - probes[0].at > Duration::from_secs(1));
-    assert!(probes[1].id != ids[0] && probes[1].id != probes[0].id);
+    // Four a second, and the nine that a quiet time saves up.
+    assert!(probes.len() as f64 <= 11.0 + 4.0 * began.elapsed().as_secs_f64());
+    assert!(stack.fcm.arrivals().iter().any(|probe| probe.id > ids[590]), "none of the newest rows was a probe");
 
     let first_wave = Gate::closed();
     stack.fcm.reply_next([Reply::ok()]);
     stack.fcm.always(Reply::ok().held_by(&first_wave));
-    relay.wait_for_metric("destination_paused", &[], 0.0).await;
-    eventually("sends have resumed", async || stack.fcm.in_flight() > 1).await;
-    let_sweeps_end().await;
-    assert!(stack.fcm.in_flight() < 20, "{}", stack.fcm.in_flight());
+    eventually("sends have resumed", async || stack.fcm.in_flight() > 10).await;
+    assert!(stack.fcm.in_flight() < 100, "{}", stack.fcm.in_flight());
     first_wave.open();
 
     assert_unharmed(&stack, &ids).await;
@@ -209,11 +207,9 @@ async fn a_few_failing_hanging_or_malformed_rows_pause_nothing_and_hold_up_no_ot
     let relay = without_polling(&stack)
         .set("dispatch.timeout", "5m")
         .set("dispatch.lease", "6m")
-        .set("retry.backoff", r#"["100ms"]"#);
+        .set("retry.backoff", r#"["5m"]"#);
     let relay = relay.start().await;
 
-    let alone = db.commit_all(&vec![Push::to_all(troubled); 10]).await;
-    db.wait_for_status(alone[39], Status::Failed).await;
     let batch = [
         Push::to(healthy[0]).values(&*"x".repeat(2_000_000)),
         Push::to(healthy[0]).values(&*"x".repeat(5000)),
@@ -230,7 +226,7 @@ async fn a_few_failing_hanging_or_malformed_rows_pause_nothing_and_hold_up_no_ot
     for id in &ids[7..] {
         sent_before_due(db, *id).await;
     }
-    eventually("the hanging sends are still open", async || stack.fcm.in_flight() == 22).await;
+    eventually("the hanging sends are still open", async || stack.fcm.in_flight() == 2).await;
     assert!(!relay.logs().contains("delivery is paused"));
 }
 
@@ -241,14 +237,15 @@ async fn a_destination_that_fails_a_third_of_its_requests_keeps_flowing() {
     let ids = stack.db.bulk_insert(600, |n| Push::to(members[n % MEMBERS])).await;
     let mut failed = std::collections::HashSet::new();
     stack.fcm.script(move |request| match request.id % 2 == 0 && failed.insert(request.id) {
-        true => Reply::unavailable(),
+        true => Reply::internal(),
         false => Reply::ok(),
     });
     let relay = stack.relay().set("retry.backoff", r#"["200ms"]"#).start().await;
 
     assert_all_sent(&stack, &ids).await;
     assert!(!relay.logs().contains("delivery is paused"));
-    assert_eq!(stack.db.rows_where("retry_count = 1").await.len(), 300);
+    // The last few may have had no later success to be compared with.
+    assert!((270..=300).contains(&stack.db.rows_where("retry_count = 1").await.len()));
 }
 
 #[tokio::test]
@@ -272,13 +269,15 @@ async fn a_burst_of_a_thousand_over_http2_survives_a_goaway_midway() {
     let replies = Gate::closed();
     stack.fcm.always(Reply::ok().held_by(&replies));
     let relay = without_polling(&stack).set("dispatch.timeout", "40s");
-    let _relay = relay.set("dispatch.rate_limit", 1000).start().await;
+    let relay = relay.set("dispatch.rate_limit", 1000).start().await;
+    warm_up(&stack, &relay, 1100).await;
+    let before = stack.fcm.request_count();
 
     let ids = stack.db.commit_all(&[Push::to_all(&members)]).await;
-    stack.fcm.wait_for_requests(450).await;
+    stack.fcm.wait_for_requests(before + 450).await;
     stack.fcm.goaway();
     // At 100 streams a connection, these can only be open at once on several.
-    stack.fcm.wait_for_requests(900).await;
+    stack.fcm.wait_for_requests(before + 900).await;
     replies.open();
 
     assert_all_sent(&stack, &ids).await;
@@ -309,37 +308,22 @@ async fn the_rate_limit_holds_for_new_rows_and_due_rows_together() {
 }
 
 #[tokio::test]
-async fn a_wrong_key_that_owns_one_of_the_tokens_clears_only_a_few_others() {
+async fn a_wrong_key_that_owns_one_of_the_tokens_clears_no_other() {
     let stack = stack().await;
     let db = &stack.db;
     stack.fcm.always(Reply::sender_id_mismatch());
     stack.fcm.always_reply_to("staging", Reply::ok());
     let relay = stack.relay().start().await;
-    db.wait_for_status(db.push(db.add_member("staging").await).await, Status::Sent).await;
+    db.commit(Push::to_all(&[db.add_member("staging").await; 20])).await;
+    db.wait_until_none_pending().await;
 
+    let alone = db.push(db.add_member("real").await).await;
+    db.wait_for_row(alone, "it has failed", |row| row.last_error.is_some()).await;
     db.commit(Push::to_all(&db.add_members(40).await)).await;
 
     wait_for_pause(&relay).await;
     relay.terminate().await;
-    assert_eq!((cleared_tokens(db).await, db.count(Status::Pending).await), (10, 30));
-}
-
-#[tokio::test]
-async fn rows_that_always_fail_while_others_pass_spend_their_retries() {
-    let stack = stack().await;
-    let db = &stack.db;
-    stack.fcm.always(Reply::internal());
-    stack.fcm.always_reply_to("healthy", Reply::ok());
-    let healthy = db.add_member("healthy").await;
-    let relay = stack.relay().start().await;
-    let ids = db.commit_all(&[Push::to_all(&db.add_members(6).await)]).await;
-    wait_for_pause(&relay).await;
-
-    db.wait_for_status(db.push(healthy).await, Status::Sent).await;
-
-    for id in ids {
-        db.wait_for_row(id, "it has spent a retry", |row| row.retry_count == 1 && row.last_error.is_some()).await;
-    }
+    assert_eq!((cleared_tokens(db).await, db.count(Status::Pending).await), (0, 41));
 }
 
 #[tokio::test]

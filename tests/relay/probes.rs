@@ -2,7 +2,7 @@
 
 use std::{collections::HashSet, net::SocketAddr, time::Duration};
 
-use testkit::{Push, Relay, RelayCommand, RentalDb, Stack, Status, eventually, seoul_now};
+use testkit::{Push, Relay, RelayCommand, RentalDb, Reply, Stack, Status, eventually, seoul_now};
 
 /// A relay whose poller does not come by itself, so a row goes through the binlog or a sweep, or not in time.
 pub fn without_polling(stack: &Stack) -> RelayCommand {
@@ -81,4 +81,16 @@ pub async fn assert_no_retry_spent(db: &RentalDb) {
 
 pub async fn cleared_tokens(db: &RentalDb) -> u64 {
     db.value("SELECT COUNT(*) FROM member WHERE fcm_token IS NULL").await
+}
+
+/// Sends rows until the relay allows this many requests in flight, as a destination that answers quickly earns.
+pub async fn warm_up(stack: &Stack, relay: &Relay, limit: u32) {
+    let member = stack.db.add_member("warm-up").await;
+    stack.fcm.always_reply_to("warm-up", Reply::ok().after(Duration::from_secs(1)));
+    eventually("the limit has grown", async || {
+        stack.db.commit(Push::to_all(&vec![member; limit as usize])).await;
+        stack.db.wait_until_none_pending().await;
+        relay.metric("concurrency_limit", &[]).await >= limit.into()
+    })
+    .await;
 }

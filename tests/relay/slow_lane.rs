@@ -30,7 +30,8 @@ async fn the_transfer_config_sends_a_push_clears_a_dead_token_and_fails_a_user_w
 #[tokio::test]
 async fn the_transfer_config_waits_1_3_and_9_seconds_and_then_5_minutes_until_a_day_has_passed() {
     let (outbox, fcm, command) = transfers().await;
-    fcm.always(Reply::unavailable());
+    // This one is always the row's own, even if every row gets it.
+    fcm.always(Reply::third_party_auth_error());
     // A trigger keeps each wait, because the first ones are over before a test could be sure to see them.
     let record = format!(
         "CREATE TABLE waits (id BIGINT, retries INT, seconds DOUBLE, slow BOOLEAN); \
@@ -98,9 +99,6 @@ async fn each_kind_has_its_own_backoff_slow_lane_and_ttl() {
     let past_its_own = outbox
         .insert("kind = 'BRIEF', payload = 'good', created_at = NOW() - INTERVAL 2 MINUTE, next_retry_at = NOW()")
         .await;
-    let ordinary = outbox.insert("payload = 'bad'").await;
-    let once = outbox.insert("kind = 'ONCE', payload = 'bad'").await;
-    let patient = outbox.insert("kind = 'PATIENT', payload = 'bad'").await;
 
     let settings = [
         ("backoff", r#"["10ms", "10ms"]"#),
@@ -117,10 +115,16 @@ async fn each_kind_has_its_own_backoff_slow_lane_and_ttl() {
     outbox.wait_for_status(outlives_the_default, "SENT").await;
     outbox.wait_for_status(past_the_default, "EXPIRED").await;
     outbox.wait_for_status(past_its_own, "EXPIRED").await;
-    assert_eq!(outbox.wait_for_status(ordinary, "FAILED").await.retry_count, 2);
-    assert_eq!(outbox.wait_for_status(once, "FAILED").await.retry_count, 0);
-    assert_eq!(outbox.wait_for_error(patient, "(slow lane)").await.retry_count, 3);
-    assert_eq!(outbox.bodies().iter().filter(|body| *body == "good").count(), 1);
+    assert_eq!(outbox.bodies(), ["good"]);
+    for (kind, ending, retries) in [("OTHER", "INTERNAL", 2), ("ONCE", "INTERNAL", 0), ("PATIENT", "(slow lane)", 3)] {
+        // After a success, the next row to fail is the only one.
+        outbox.wait_for_status(outbox.insert("payload = 'good'").await, "SENT").await;
+        let id = outbox.insert(&format!("kind = '{kind}', payload = 'bad'")).await;
+        if kind != "PATIENT" {
+            outbox.wait_for_status(id, "FAILED").await;
+        }
+        assert_eq!(outbox.wait_for_error(id, ending).await.retry_count, retries);
+    }
 }
 
 #[tokio::test]

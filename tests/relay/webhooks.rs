@@ -68,21 +68,21 @@ async fn https_needs_a_trusted_certificate_and_credentials_in_the_url_become_a_h
 
 #[tokio::test]
 async fn each_status_has_its_documented_effect() {
-    // The reply; then the row's status, retries spent and code; then whether the destination is paused.
+    // The reply; then the row's status, retries spent and code. No status pauses by itself.
     let cases = [
-        (200, "SENT", 0, "", false),
-        (204, "SENT", 0, "", false),
-        (413, "FAILED", 0, "REJECTED", false),
-        (422, "FAILED", 0, "REJECTED", false),
-        (400, "PENDING", 1, "REJECTED", false),
-        (409, "PENDING", 1, "REJECTED", false),
-        (500, "PENDING", 1, "INTERNAL", false),
-        (503, "PENDING", 1, "UNAVAILABLE", false),
-        (307, "PENDING", 0, "WRONG_URL", true),
-        (404, "PENDING", 0, "WRONG_URL", true),
-        (410, "PENDING", 0, "WRONG_URL", true),
-        (401, "PENDING", 0, "CREDENTIALS", true),
-        (429, "PENDING", 0, "RATE_LIMITED", true),
+        (200, "SENT", 0, ""),
+        (204, "SENT", 0, ""),
+        (413, "FAILED", 0, "REJECTED"),
+        (422, "FAILED", 0, "REJECTED"),
+        (400, "PENDING", 1, "REJECTED"),
+        (409, "PENDING", 1, "REJECTED"),
+        (500, "PENDING", 1, "INTERNAL"),
+        (503, "PENDING", 1, "UNAVAILABLE"),
+        (307, "PENDING", 1, "WRONG_URL"),
+        (404, "PENDING", 1, "WRONG_URL"),
+        (410, "PENDING", 1, "WRONG_URL"),
+        (401, "PENDING", 1, "CREDENTIALS"),
+        (429, "PENDING", 1, "RATE_LIMITED"),
     ];
     let (outbox, elsewhere) = (Outbox::new().await, FakeWebhook::start());
     let location = elsewhere.url();
@@ -96,7 +96,7 @@ async fn each_status_has_its_documented_effect() {
     }
     let relay = command.start().await;
 
-    for (reply, status, retries, code, pauses) in cases {
+    for (reply, status, retries, code) in cases {
         let name = format!("gives{reply}");
         let id = outbox.insert(&format!("payload = '{reply}', destination = '{name}'")).await;
         relay.wait_for_log(&format!("dispatched row={id} ")).await;
@@ -105,7 +105,7 @@ async fn each_status_has_its_documented_effect() {
         let seen = (state.status.as_str(), state.retry_count, state.last_error.split(':').next().unwrap());
         assert_eq!(seen, (status, retries, code), "{reply}");
         let paused = relay.metrics().await.get("destination_paused", &[("destination", &name)]);
-        assert_eq!(paused, Some(f64::from(pauses)), "{reply}");
+        assert_eq!(paused, Some(0.0), "{reply}");
     }
     assert!(elsewhere.requests().is_empty(), "a redirect was followed");
 }

@@ -121,5 +121,5 @@ pub fn request(message: Message<'_>, options: Options) -> Result<Request, Failur
     };
     let mut json = Vec::with_capacity(size + recipient.len() + 320);
     serde_json::to_writer(&mut json, &Envelope { message: body }).map_err(|error| bad_message(error.to_string()))?;
-    Ok(Request { id, body: json, recipient: recipient.to_owned() })
+    Ok(Request { id, body: json, token: token.map(String::from) })
 }

@@ -1,6 +1,7 @@
 //! Firebase Cloud Messaging, HTTP v1.
 
 mod body;
+mod key_trust;
 mod oauth;
 mod reply;
 
@@ -9,11 +10,12 @@ use std::{path::PathBuf, time::Instant};
 use anyhow::{Context, ensure};
 use futures_util::future::BoxFuture;
 use hyper::{body::Bytes, header::AUTHORIZATION};
+use parking_lot::Mutex;
 
-use self::{body::Options, oauth::Credentials};
+use self::{body::Options, key_trust::KeyTrust, oauth::Credentials};
 use super::{
     Destination, Request,
-    http::{Authorities, Http, JSON, Protocol, Reply, ReplyBody},
+    http::{Authorities, Http, JSON, Protocol, ReplyBody},
 };
 use crate::{
     config,
@@ -25,6 +27,7 @@ pub struct Fcm {
     http: Http,
     credentials: Credentials,
     options: Options,
+    key_trust: Mutex<KeyTrust>,
 }
 
 impl Fcm {
@@ -42,32 +45,27 @@ impl Fcm {
             credentials.project_id
         );
         let http = Http::new(&url, Protocol::Http2, &authorities, dispatch).context("fcm.endpoint")?;
-        Ok(Self { http, credentials, options: Options { priority: config.priority, min_ttl: *config.min_ttl } })
+        Ok(Self {
+            http,
+            credentials,
+            options: Options { priority: config.priority, min_ttl: *config.min_ttl },
+            key_trust: Mutex::default(),
+        })
     }
 
-    async fn post(&self, body: Bytes, target: &str, start_by: Option<Instant>) -> Outcome {
+    async fn post(&self, body: Bytes, token: Option<&str>, start_by: Option<Instant>) -> Outcome {
         let mut refused = None;
         loop {
             let access = self.credentials.access(refused.as_ref()).await?;
             let headers = [(AUTHORIZATION, access.clone()), JSON];
             let reply = self.http.post(&headers, body.clone(), ReplyBody::Needed, start_by).await?;
-            if is_accepted_by_its_head(&reply) {
-                return Ok(());
-            }
-            let outcome = reply::judge(&reply, target);
+            let outcome = reply::classify(&reply, token);
             if refused.is_some() || !reply::is_access_expired(&reply, &outcome) {
                 return outcome;
             }
             refused = Some(access);
         }
     }
-}
-
-/// A success whose body never came in full. The content type tells it from the page of a proxy or a wrong URL.
-fn is_accepted_by_its_head(reply: &Reply) -> bool {
-    reply.is_incomplete
-        && reply.status.is_success()
-        && reply.content_type.as_ref().is_some_and(|value| value.as_bytes().starts_with(b"application/json"))
 }
 
 impl Destination for Fcm {
@@ -89,7 +87,13 @@ impl Destination for Fcm {
     }
 
     fn send(&self, request: Request, start_by: Instant) -> BoxFuture<'_, Outcome> {
-        Box::pin(async move { self.post(request.body.into(), &request.recipient, Some(start_by)).await })
+        Box::pin(async move {
+            let outcome = self.post(request.body.into(), request.token.as_deref(), Some(start_by)).await;
+            match &request.token {
+                Some(token) => self.key_trust.lock().review(token, outcome),
+                None => outcome,
+            }
+        })
     }
 
     fn warm_up(&self) -> BoxFuture<'_, Outcome> {
@@ -97,8 +101,7 @@ impl Destination for Fcm {
     }
 
     fn check(&self) -> Option<BoxFuture<'_, Outcome>> {
-        const TOPIC: &str = "outbox-relay-check";
-        let body = serde_json::json!({ "validate_only": true, "message": { "topic": TOPIC } });
-        Some(Box::pin(self.post(body.to_string().into(), TOPIC, None)))
+        let body = serde_json::json!({ "validate_only": true, "message": { "topic": "outbox-relay-check" } });
+        Some(Box::pin(self.post(body.to_string().into(), None, None)))
     }
 }

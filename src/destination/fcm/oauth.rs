@@ -1,4 +1,4 @@
-//! Trades a service account's key for access tokens, one trade at a time for all senders.
+//! Fetches access tokens with a service account's key, one at a time for all senders.
 
 use std::{
     num::NonZeroUsize,
@@ -50,14 +50,14 @@ pub struct Credentials {
     http: Http,
     timeout: Duration,
     state: Mutex<State>,
-    /// Held during a trade. Senders whose token still works do not wait for it.
-    trading: tokio::sync::Mutex<()>,
+    /// Held during a fetch. Senders whose token still works do not wait for it.
+    fetching: tokio::sync::Mutex<()>,
 }
 
 #[derive(Default)]
 struct State {
     token: Option<Token>,
-    /// Those who were waiting when a trade failed share its failure.
+    /// Those who were waiting when a fetch failed share its failure.
     failed: Option<(Instant, Failure)>,
 }
 
@@ -108,7 +108,7 @@ impl Credentials {
             http,
             timeout,
             state: Mutex::default(),
-            trading: ().into(),
+            fetching: ().into(),
         };
         credentials.assertion().map_err(|_| bad_key())?;
         Ok(credentials)
@@ -129,7 +129,7 @@ impl Credentials {
         if let Some(authorization) = usable(share) {
             return Ok(authorization);
         }
-        let _trading = self.trading.lock().await;
+        let _fetching = self.fetching.lock().await;
         if let Some(authorization) = usable(share) {
             return Ok(authorization);
         }
@@ -137,7 +137,7 @@ impl Credentials {
         let failure = match shared_failure {
             Some((_, failure)) => failure,
             // Boxed, so that every send's future does not carry this rare step's state.
-            None => match Box::pin(self.trade()).await {
+            None => match Box::pin(self.fetch_token()).await {
                 Ok(token) => return Ok(self.state.lock().token.insert(token).authorization.clone()),
                 Err(failure) => self.state.lock().failed.insert((Instant::now(), failure)).1.clone(),
             },
@@ -159,7 +159,7 @@ impl Credentials {
         jsonwebtoken::encode(&header, &claims, &self.key)
     }
 
-    async fn trade(&self) -> Result<Token, Failure> {
+    async fn fetch_token(&self) -> Result<Token, Failure> {
         let failure =
             |detail: String| Cause::Credentials.because(Fault::Destination, format!("no access token: {detail}"));
         let asked = Instant::now();

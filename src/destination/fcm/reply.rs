@@ -11,7 +11,7 @@ use crate::{
 };
 
 const FCM_ERROR: &str = "type.googleapis.com/google.firebase.fcm.v1.FcmError";
-/// The project's quota is counted by the minute.
+/// Quotas are counted by the minute, and Google asks for at least that wait.
 const QUOTA_WAIT: Duration = Duration::from_secs(60);
 const LONGEST_DETAIL: usize = 300;
 
@@ -40,35 +40,43 @@ impl GoogleError {
     }
 }
 
-pub fn judge(reply: &Reply, target: &str) -> Outcome {
-    if reply.status.is_success() && serde_json::from_slice::<Accepted>(&reply.body).is_ok() {
+pub fn classify(reply: &Reply, token: Option<&str>) -> Outcome {
+    if reply.status.is_success() && is_fcms_success(reply) {
         return Ok(());
     }
     let status = reply.status.as_u16();
     let error = serde_json::from_slice::<Refusal>(&reply.body).ok().map(|refusal| refusal.error);
     let detail = match &error {
-        Some(error) => format!(
-            "HTTP {status}: {}",
-            error.message.replace(target, "[token]").chars().take(LONGEST_DETAIL).collect::<String>()
-        ),
+        Some(GoogleError { message, .. }) => {
+            let message = token.map_or_else(|| message.clone(), |token| message.replace(token, "[token]"));
+            format!("HTTP {status}: {message:.LONGEST_DETAIL$}")
+        }
         None => format!("HTTP {status}, and the reply is not FCM's"),
     };
     let mut failure = reply.failure(detail);
-    (failure.cause, failure.fault) = match (error.as_ref().and_then(GoogleError::fcm_code), status) {
+    (failure.cause, failure.fault) = match (error.as_ref().and_then(GoogleError::fcm_code), failure.cause) {
         (Some("UNREGISTERED"), _) => (Cause::Unregistered, Fault::DeadToken),
-        (Some("SENDER_ID_MISMATCH"), _) => (Cause::SenderIdMismatch, Fault::Unproven),
+        (Some("SENDER_ID_MISMATCH"), _) => (Cause::SenderIdMismatch, Fault::SuspectKey),
         (Some("INVALID_ARGUMENT"), _) => (Cause::InvalidArgument, Fault::Permanent),
-        (Some("THIRD_PARTY_AUTH_ERROR" | "APNS_AUTH_ERROR"), _) => (Cause::ThirdPartyAuth, Fault::Recipient),
-        (Some("QUOTA_EXCEEDED"), _) => (Cause::QuotaExceeded, Fault::Transient),
-        (Some("INTERNAL"), _) => (Cause::Internal, Fault::Transient),
-        (Some("UNAVAILABLE"), _) => (Cause::Unavailable, Fault::Transient),
-        (_, 400) if error.is_some() => (Cause::InvalidArgument, Fault::Permanent),
-        _ => (failure.cause, failure.fault),
+        (Some("THIRD_PARTY_AUTH_ERROR" | "APNS_AUTH_ERROR"), _) => (Cause::ThirdPartyAuth, Fault::Row),
+        (Some("QUOTA_EXCEEDED"), _) => (Cause::QuotaExceeded, Fault::Overload),
+        (Some("INTERNAL"), _) => (Cause::Internal, Fault::Unknown),
+        (Some("UNAVAILABLE"), _) => (Cause::Unavailable, Fault::Overload),
+        _ if status == 400 && error.is_some() => (Cause::InvalidArgument, Fault::Permanent),
+        // FCM gives a code of its own to whatever is about one message. These are the login, the URL and the project.
+        (_, cause @ (Cause::Credentials | Cause::WrongUrl | Cause::RateLimited)) => (cause, Fault::Destination),
+        (_, cause) => (cause, failure.fault),
     };
-    if failure.cause == Cause::RateLimited {
+    if matches!(failure.cause, Cause::RateLimited | Cause::QuotaExceeded) {
         failure.retry_after.get_or_insert(QUOTA_WAIT);
     }
     Err(failure)
+}
+
+/// If the body never came in full, the content type tells it from the page of a proxy or a wrong URL.
+fn is_fcms_success(reply: &Reply) -> bool {
+    let is_json = || reply.content_type.as_ref().is_some_and(|value| value.as_bytes().starts_with(b"application/json"));
+    serde_json::from_slice::<Accepted>(&reply.body).is_ok() || (reply.is_incomplete && is_json())
 }
 
 /// Whether a new access token may mend this.

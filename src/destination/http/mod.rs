@@ -172,20 +172,21 @@ impl Reply {
     /// What the status alone says, for a reply that is no success.
     pub fn failure(&self, detail: String) -> Failure {
         let (cause, fault) = match self.status.as_u16() {
-            401 | 403 | 407 => (Cause::Credentials, Fault::Destination),
-            200..=399 | 404 | 405 | 410 => (Cause::WrongUrl, Fault::Destination),
-            429 => (Cause::RateLimited, Fault::Destination),
-            500 => (Cause::Internal, Fault::Transient),
-            400..=499 => (Cause::Rejected, Fault::Transient),
-            _ => (Cause::Unavailable, Fault::Transient),
+            401 | 403 | 407 => (Cause::Credentials, Fault::Unknown),
+            200..=399 | 404 | 405 | 410 => (Cause::WrongUrl, Fault::Unknown),
+            429 => (Cause::RateLimited, Fault::Overload),
+            500 => (Cause::Internal, Fault::Unknown),
+            400..=499 => (Cause::Rejected, Fault::Unknown),
+            // A proxy before a full server says 502 or 504.
+            _ => (Cause::Unavailable, Fault::Overload),
         };
         cause.because(fault, detail).retry_after(self.retry_after)
     }
 }
 
 fn transport_failure(error: legacy::Error) -> Failure {
-    // No connection could be made, so the row had no part in it.
-    let fault = if error.is_connect() { Fault::Destination } else { Fault::Transient };
+    // No connection could be made, so the row had no part in it. A full server may drop those that it has.
+    let fault = if error.is_connect() { Fault::Destination } else { Fault::Overload };
     Cause::Transport.because(fault, causes(&error).last().unwrap_or(&error).to_string())
 }
 

@@ -21,6 +21,7 @@ const BRIEF_FAULTS: [FaultKind; 10] =
 /// A fault that is to outlast the lease ends once another relay has sent the row, or after this long. The
 /// others leave a lapsed lease alone for 6 s after they reconnect, so that may take until after their own faults.
 const LONGEST_FAULT: Duration = Duration::from_secs(35);
+const POISON: Duration = Duration::from_secs(10);
 
 pub struct Injector {
     pub server: Mysql,
@@ -67,7 +68,9 @@ impl Injector {
                 Refuse => proxy.refuse(),
                 StallOpenConnections => proxy.stall_existing(),
                 Stall | StallPastLease => proxy.stall_all(),
-                MysqlRestart | MysqlKill | Outage | SlowMachine => unreachable!("{kind:?} is not one relay's fault"),
+                MysqlRestart | MysqlKill | Outage | Flapping | Poison | SlowMachine => {
+                    unreachable!("{kind:?} is not one relay's fault")
+                }
             }
             let from = Utc::now();
             match kind {
@@ -114,12 +117,24 @@ impl Injector {
     }
 
     async fn take_destination_down(&self, mut rng: Rng) {
-        sleep(millis(&mut rng, 1000..10_000)).await;
+        sleep(millis(&mut rng, 1000..5000)).await;
+        let outage = Weather::Outage(if rng.bool() { Answer::Unavailable } else { Answer::Dropped });
+        self.spell_of(Outage, outage, millis(&mut rng, 500..2500)).await;
+        sleep(millis(&mut rng, 1000..3000)).await;
+        self.spell_of(Flapping, Weather::Flapping(Utc::now()), millis(&mut rng, 3000..6000)).await;
+    }
+
+    /// It comes with no other fault, which would excuse the rows that it must not hold up.
+    pub async fn poison(&self) {
+        self.spell_of(Poison, Weather::Poison, POISON).await;
+    }
+
+    async fn spell_of(&self, kind: FaultKind, weather: Weather, length: Duration) {
         let from = Utc::now();
-        self.receiver.set_weather(Weather::Outage(if rng.bool() { Answer::Unavailable } else { Answer::Dropped }));
-        sleep(millis(&mut rng, 500..2500)).await;
+        self.receiver.set_weather(weather);
+        sleep(length).await;
         self.receiver.set_weather(Weather::Flaky);
-        self.record(Outage, None, from);
+        self.record(kind, None, from);
     }
 
     fn record(&self, kind: FaultKind, slot: Option<Slot>, from: Time) {

@@ -74,6 +74,10 @@ pub enum FaultKind {
     MysqlRestart,
     MysqlKill,
     Outage,
+    /// An outage that lets a request through now and then.
+    Flapping,
+    /// The destination refuses half of the rows, in long runs, and accepts the others.
+    Poison,
     /// Not injected but measured: the machine held up a writer's sleep or COMMIT for over a second.
     SlowMachine,
 }
@@ -112,6 +116,7 @@ pub struct Request {
     pub token: String,
     pub answer: Answer,
     pub delay: Duration,
+    pub in_outage: bool,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -124,6 +129,8 @@ pub enum Answer {
     Unavailable,
     /// Not accepted, and the connection closed.
     Dropped,
+    /// A status that says nothing of whose fault it is, such as 404 or 500.
+    Refused,
     Rejected,
     DeadToken,
 }

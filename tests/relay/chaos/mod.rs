@@ -71,6 +71,7 @@ async fn survives(workload: Workload, plan: Plan) {
     assert!(report.count("rows committed") >= plan.rows, "the writers were held up");
     assert!(report.count("rows SENT") > report.count("rows committed") / 2, "too few rows were sent");
     assert!(report.count("rows rolled back") > 0, "no row was rolled back");
+    assert!(report.count(check::PROMPT) > 0, "no good row came among the poison ones");
     assert!(history.has_a_stale_result, "no relay took over a row from one that was frozen or cut off");
     if workload == Workload::Ordered {
         assert!(report.count(check::OVERTAKEN) > 0, "no lower id committed late enough");

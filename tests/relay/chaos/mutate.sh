@@ -49,4 +49,8 @@ mutate "the check of the ordering key" src/store/ordering.rs \
     'if state.busy || state.first != row.id' 'if false' \
     order_per_key_survives_a_round_of_faults 'a request came after that of a higher id'
 
+mutate "the doubt about whose fault a status is" src/policy/mod.rs \
+    'Fault::SuspectKey => {}' 'Fault::SuspectKey => self.destination_failed(Some(SILENCE * 5), now),' \
+    pushes_survive_a_round_of_faults 'poison rows held up a good one'
+
 echo "The checker caught every mutation."

@@ -20,10 +20,25 @@ const DOOMED: u64 = 211;
 /// How long a request waits for the fault that is aimed at it.
 const AIMED_DELAY: Duration = Duration::from_millis(400);
 
+const BETWEEN_STRAYS: Duration = Duration::from_millis(1500);
+
+pub fn is_poison(row: RowId) -> bool {
+    (row / 40).is_multiple_of(2)
+}
+
+/// How one kind of destination refuses a row.
+struct Refusals {
+    for_good: Reply,
+    for_now: Reply,
+}
+
 #[derive(Clone, Copy, PartialEq)]
 pub enum Weather {
     Flaky,
     Outage(Answer),
+    /// As an outage, but the first request after this time passes.
+    Flapping(Time),
+    Poison,
     Calm,
 }
 
@@ -62,7 +77,7 @@ impl Receiver {
                 request.id,
                 &request.token,
                 second(made_at - 1)..second(made_at + 1),
-                Reply::invalid_argument,
+                Refusals { for_good: Reply::invalid_argument(), for_now: Reply::internal() },
             )
         });
         fcm
@@ -74,7 +89,10 @@ impl Receiver {
             let number =
                 |name| request.header(name).and_then(|text| text.split('-').next()?.parse::<u64>().ok()).expect(name);
             let made_at = number("webhook-timestamp").cast_signed();
-            receiver.answer(slot, number("webhook-id"), "", second(made_at)..second(made_at + 1), || Reply::status(422))
+            let row = number("webhook-id");
+            let for_now = Reply::status([400, 401, 403, 404, 429, 500][row as usize % 6]);
+            let refusals = Refusals { for_good: Reply::status(422), for_now };
+            receiver.answer(slot, row, "", second(made_at)..second(made_at + 1), refusals)
         });
         webhook
     }
@@ -98,7 +116,7 @@ impl Receiver {
         std::mem::take(&mut self.0.lock().requests)
     }
 
-    fn answer(&self, slot: Slot, row: RowId, token: &str, made: Range<Time>, rejection: fn() -> Reply) -> Reply {
+    fn answer(&self, slot: Slot, row: RowId, token: &str, made: Range<Time>, refusals: Refusals) -> Reply {
         let state = &mut *self.0.lock();
         let answer = state.choose(row, token);
         let delay = match answer {
@@ -106,14 +124,16 @@ impl Receiver {
             Answer::Accepted if state.aims.remove(&slot).is_some_and(|aim| aim.send(row).is_ok()) => AIMED_DELAY,
             _ => Duration::from_millis(state.rng.u64(..30)),
         };
-        let request = Request { slot, at: Utc::now(), made, token: token.to_owned(), answer, delay };
+        let in_outage = matches!(state.weather, Weather::Outage(_) | Weather::Flapping(_));
+        let request = Request { slot, at: Utc::now(), made, token: token.to_owned(), answer, delay, in_outage };
         state.requests.entry(row).or_default().push(request);
         let reply = match answer {
             Answer::Accepted | Answer::ReplyLate => Reply::ok(),
             Answer::ReplyLost => Reply::ok().lost(),
             Answer::Unavailable => Reply::unavailable(),
             Answer::Dropped => Reply::drop_connection(),
-            Answer::Rejected => rejection(),
+            Answer::Refused => refusals.for_now,
+            Answer::Rejected => refusals.for_good,
             Answer::DeadToken => Reply::unregistered(),
         };
         reply.after(delay)
@@ -124,8 +144,14 @@ impl State {
     fn choose(&mut self, row: RowId, token: &str) -> Answer {
         match self.weather {
             Weather::Outage(answer) => answer,
+            Weather::Flapping(next_stray) if Utc::now() < next_stray => Answer::Unavailable,
             _ if token.starts_with(DEAD_TOKEN_PREFIX) => Answer::DeadToken,
-            Weather::Calm => Answer::Accepted,
+            Weather::Flapping(_) => {
+                self.weather = Weather::Flapping(Utc::now() + BETWEEN_STRAYS);
+                Answer::Accepted
+            }
+            Weather::Poison if is_poison(row) => Answer::Refused,
+            Weather::Poison | Weather::Calm => Answer::Accepted,
             Weather::Flaky if row.is_multiple_of(DOOMED) => Answer::Unavailable,
             Weather::Flaky => match self.rng.u32(..1000) {
                 0 => Answer::ReplyLate,

@@ -116,8 +116,10 @@ impl Stage {
         let (plan, began) = (application.plan, Instant::now());
         let faults = async {
             eventually("the first rows are written", async || application.committed.get() >= ROWS_BEFORE_FAULTS).await;
+            injector.poison().await;
             let (mut round, mut last_progress) = (0, (0, Instant::now()));
-            while injector.faults.borrow().len() < plan.faults
+            while round == 0
+                || injector.faults.borrow().len() < plan.faults
                 || application.committed.get() < plan.rows
                 || (!injector.has_made_a_stale_result.get() && round < MOST_ROUNDS_FOR_A_STALE_RESULT)
             {

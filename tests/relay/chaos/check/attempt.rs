@@ -108,8 +108,10 @@ impl<'a> Attempt<'a> {
         let Some(result) = self.result() else { return };
         let answer = self.request.map(|request| request.answer);
         let failed_for_now = || {
-            matches!(answer, Some(Answer::Unavailable | Answer::Dropped | Answer::ReplyLost | Answer::ReplyLate))
-                || self.timed_out_in(history).is_some()
+            matches!(
+                answer,
+                Some(Answer::Unavailable | Answer::Refused | Answer::Dropped | Answer::ReplyLost | Answer::ReplyLate)
+            ) || self.timed_out_in(history).is_some()
         };
         match result.status.as_str() {
             "SENT" => report.require(answer.is_some_and(Answer::is_accepted), "a SENT row was not accepted", self.row),
@@ -119,7 +121,7 @@ impl<'a> Attempt<'a> {
                 let is_justified = match cause {
                     "NO_TOKEN" => self.had_no_token(history, result.at),
                     "UNREGISTERED" => answer == Some(Answer::DeadToken),
-                    "INVALID_ARGUMENT" | "REJECTED" => answer == Some(Answer::Rejected),
+                    "INVALID_ARGUMENT" | "REJECTED" if answer == Some(Answer::Rejected) => true,
                     _ => failed_for_now() && self.claim.retry_count as usize > BACKOFF.len(),
                 };
                 report.require(is_justified, "a row FAILED without the replies that justify it", self.row);

@@ -73,7 +73,7 @@ fn kept_from_settling<'a>(attempt: &Attempt<'a>, request: &Request, history: &'a
 
 fn hinders_until(fault: &Fault, attempt: &Attempt) -> Option<Time> {
     match fault.kind {
-        Kill | Outage => None,
+        Kill | Outage | Flapping | Poison => None,
         _ if fault.hits(attempt.claim.slot) => Some(fault.until),
         // Another relay may have been stopped in a claim that had locked this row to look at it.
         Freeze | FreezePastLease | StallOpenConnections | Stall | StallPastLease if fault.from >= attempt.began() => {

@@ -2,6 +2,7 @@
 
 mod application;
 mod attempt;
+mod blame;
 mod duplicates;
 mod order;
 mod report;
@@ -9,8 +10,8 @@ mod rows;
 
 use std::time::Duration;
 
-pub use self::order::OVERTAKEN;
 use self::report::Report;
+pub use self::{blame::PROMPT, order::OVERTAKEN};
 use super::history::{FaultKind, History};
 
 /// What a healthy relay on a busy machine gets to write a result, or to come back after a fault.
@@ -36,6 +37,7 @@ pub fn check(history: &History) -> Report {
         duplicates::check(attempt, history, &mut report);
     }
     order::check(&attempts, history, &mut report);
+    blame::check(&attempts, history, &mut report);
     application::check(history, &mut report);
     report
 }
