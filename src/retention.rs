@@ -12,7 +12,7 @@ use crate::{
     config::Retention,
     metrics::Metrics,
     row::{Status, Time, between},
-    store::{self, Parent, Store, Walk},
+    store::{self, Guards, Store, Walk},
 };
 
 /// Lets the backlog of a start go first.
@@ -49,14 +49,17 @@ impl Ending {
 
 /// For each ended status, the rows that are past retention now.
 pub fn overdue(store: &Store, config: &Retention) -> [Walk; 3] {
-    let kept_for = |status| if status == Status::Sent { *config.sent } else { *config.failed };
-    Status::ENDED.map(|status| store.past_retention(status, kept_for(status)))
+    Status::ENDED.map(|status| store.past_retention(status, kept_for(config, status)))
+}
+
+pub fn kept_for(config: &Retention, status: Status) -> Duration {
+    if status == Status::Sent { *config.sent } else { *config.failed }
 }
 
 /// One run. `deleted` hears of each batch once it is committed.
 pub async fn purge(store: &Store, config: &Retention, deleted: impl FnMut(Status, usize)) -> store::Result<Ending> {
     let cap = Batches { left: if config.max_batches == 0 { usize::MAX } else { config.max_batches } };
-    let mut run = Run { store, config, parents: store.parents().await?, of_rows: cap, of_receipts: cap, deleted };
+    let mut run = Run { store, config, guards: store.guards().await?, of_rows: cap, of_receipts: cap, deleted };
     let mut passes = 1;
     loop {
         let (rows, receipts) = (run.rows().await?, run.receipts().await?);
@@ -90,7 +93,7 @@ impl Batches {
 struct Run<'a, F> {
     store: &'a Store,
     config: &'a Retention,
-    parents: Vec<Parent>,
+    guards: Guards,
     of_rows: Batches,
     of_receipts: Batches,
     deleted: F,
@@ -106,7 +109,7 @@ impl<F: FnMut(Status, usize)> Run<'_, F> {
             if ids.is_empty() {
                 continue;
             }
-            let Some(count) = self.of_rows.spend(self.store.delete(&walk, &ids, &self.parents)).await? else {
+            let Some(count) = self.of_rows.spend(self.store.delete(&walk, &ids, &self.guards)).await? else {
                 return Ok(Ending::Capped);
             };
             (self.deleted)(walk.status, count);

@@ -104,6 +104,8 @@ pub struct Database {
     pub time_zone: Tz,
     #[serde(default = "Span::seconds::<10>")]
     pub timeout: Span,
+    #[serde(default)]
+    pub allow_replica: bool,
 }
 
 #[derive(Debug, Clone, Deserialize)]

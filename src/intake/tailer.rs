@@ -13,7 +13,7 @@ use futures_util::StreamExt;
 use mysql_async::BinlogStream;
 
 use super::{Router, events::Reader};
-use crate::store::{self, Error, HEARTBEAT, LogEnd};
+use crate::store::{self, Error, HEARTBEAT, LogEnd, Origin};
 
 /// A dead peer raises no error. Ten missed heartbeats stand in for one.
 const LONGEST_SILENCE: Duration = HEARTBEAT.saturating_mul(10);
@@ -45,14 +45,14 @@ impl Tailer {
                 tracing::warn!(%error, "no binlog: the poller alone finds new rows");
             }
             attempt_ended();
-            let is_refused = matches!(error, Error::Unfit(_));
+            let is_refused = matches!(error, Error::Unfit(_) | Error::Tls { .. } | Error::Login { .. });
             tokio::time::sleep(if is_refused { RECONNECT_DELAY_WHEN_REFUSED } else { RECONNECT_DELAY }).await;
         }
     }
 
     async fn tail(&mut self, connected: &mut impl FnMut()) -> store::Result<Infallible> {
         let context = &self.router.context;
-        let (mut stream, end) = context.store.open_binlog().await?;
+        let (mut stream, end, origin) = context.store.open_binlog().await?;
         // The server refuses a stream in place of its first event.
         next_event(&mut stream).await?;
         context.metrics.heard_from_binlog(Duration::ZERO);
@@ -75,20 +75,25 @@ impl Tailer {
         };
         tokio::select! {
             error = read => error,
-            error = self.watch_log_end(end, &logged_events) => error,
+            error = self.watch_log_end(end, &origin, &logged_events) => error,
         }
     }
 
-    /// Fails when the stream is alive but deaf, as after a reset of the logs or when another server has become
-    /// the primary: the log's end moves, and no event comes.
-    async fn watch_log_end(&self, mut last_end: LogEnd, logged_events: &AtomicU64) -> store::Result<Infallible> {
+    /// Fails when the stream is alive but deaf, as after a reset of the logs: the log's end moves, and no event
+    /// comes. Also fails when the pool has left the stream's server.
+    async fn watch_log_end(
+        &self,
+        mut last_end: LogEnd,
+        origin: &Origin,
+        logged_events: &AtomicU64,
+    ) -> store::Result<Infallible> {
         let store = &self.router.context.store;
-        let (failovers, mut events_at_last_end, mut awaited_since) = (store.pool.failovers(), 0, None);
+        let (mut events_at_last_end, mut awaited_since) = (0, None);
         loop {
             tokio::time::sleep(LOG_END_INTERVAL).await;
             let events = logged_events.load(Relaxed);
-            if store.pool.failovers() != failovers {
-                return Err(Error::ReadOnly);
+            if !store.pool.is_current(origin) {
+                return Err(Error::StreamEnded("database.url has moved, or its server is no longer the primary"));
             }
             if awaited_since.take() == Some(events) {
                 return Err(Error::Unavailable("the binlog has moved on without this stream".into()));
@@ -104,7 +109,8 @@ impl Tailer {
 
 async fn next_event(stream: &mut BinlogStream) -> store::Result<mysql_async::binlog::events::Event> {
     match tokio::time::timeout(LONGEST_SILENCE, stream.next()).await {
-        Ok(Some(event)) => Ok(event?),
+        Ok(Some(Ok(event))) => store::check_event_size(&event).map(|()| event),
+        Ok(Some(Err(error))) => Err(store::stream_error(error)),
         Ok(None) => Err(Error::Unavailable("the server ended the binlog stream".into())),
         Err(_) => Err(Error::Unavailable("the binlog stream went silent".into())),
     }

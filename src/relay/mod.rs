@@ -192,6 +192,8 @@ async fn start(
     }
     metrics.database_up.set(1);
     tasks.spawn("the database check", monitor::watch_database(store.clone(), health.clone()));
+    tasks.spawn("the address check", monitor::watch_address(store.clone()));
+    tasks.spawn("the write check", monitor::watch_writes(store.clone()));
     tasks.spawn("the backlog count", monitor::watch_backlog(router.clone()));
     tasks.spawn("retention", retention::follow_schedule(store.clone(), config.retention.clone(), metrics.clone()));
     let health = health.clone();

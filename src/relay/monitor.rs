@@ -8,6 +8,7 @@ use std::{
 use crate::{dispatch::Context, http::Health, intake::Router, store::Store};
 
 const PING_INTERVAL: Duration = Duration::from_secs(1);
+const ADDRESS_INTERVAL: Duration = Duration::from_secs(2);
 const BACKLOG_INTERVAL: Duration = Duration::from_secs(2);
 /// A large backlog is counted less often, so that counting takes a small share of the server's time.
 const BACKLOG_INTERVAL_PER_ROW: Duration = Duration::from_micros(200);
@@ -32,6 +33,23 @@ pub async fn watch_database(store: Arc<Store>, health: Arc<Health>) {
             health.broken.load.store(false, Relaxed);
         }
         health.export_readiness();
+        tokio::time::sleep(PING_INTERVAL).await;
+    }
+}
+
+/// Notices an address that has moved while the old server still answers.
+pub async fn watch_address(store: Arc<Store>) {
+    loop {
+        tokio::time::sleep(ADDRESS_INTERVAL).await;
+        // A failure empties the pool, so the next ping meets it too, and reports it.
+        let _ = store.pool.check_address().await;
+    }
+}
+
+/// Notices a locked table even while this relay has nothing to write.
+pub async fn watch_writes(store: Arc<Store>) {
+    loop {
+        store.check_writes().await;
         tokio::time::sleep(PING_INTERVAL).await;
     }
 }

@@ -52,6 +52,10 @@ impl Policies {
         }
     }
 
+    pub fn shortest_ttl(&self) -> Option<Duration> {
+        self.by_kind.values().chain([&self.default]).filter_map(|policy| policy.ttl).min()
+    }
+
     pub fn of(&self, kind: Option<&str>) -> &Policy {
         kind.and_then(|kind| self.by_kind.get(kind)).unwrap_or(&self.default)
     }

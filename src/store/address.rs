@@ -1,19 +1,22 @@
-//! Turns `database.url` into connection options, with TLS chosen as the `mysql` client does.
+//! Turns `database.url` into connection options, and logs in with them.
 
-use std::{net::IpAddr, path::Path, time::Duration};
+use std::{panic::AssertUnwindSafe, time::Duration};
 
-use anyhow::{Context, anyhow, bail, ensure};
-use mysql_async::{ClientIdentity, Conn, DriverError, Opts, OptsBuilder, SslOpts};
+use anyhow::{Context, anyhow, bail};
+use futures_util::FutureExt;
+use mysql_async::{Conn, DriverError, Opts, OptsBuilder};
 use percent_encoding::percent_decode_str;
 use secrecy::ExposeSecret;
 use url::Url;
 
+use super::{Error, Result, sql::literal, tls};
 use crate::config::{self, read_text};
 
 const FORM: &str = "mysql://user:password@host:port/database";
-/// MySQL's own ceiling. One larger binlog event, of any table, would end the stream.
+/// MySQL's own ceiling, so that any row can be loaded.
 const MAX_PACKET: usize = 1 << 30;
 
+#[derive(Clone)]
 pub struct Address {
     pub(super) options: Opts,
     /// `ssl-mode=PREFERRED`: a server without TLS is acceptable.
@@ -52,13 +55,15 @@ impl Address {
             None => url.password().map(decoded),
         };
 
-        let (tls, tls_is_optional) = tls(&url, host).context("database.url")?;
+        let (tls, tls_is_optional) = tls::options(&url, host).context("database.url")?;
         let options = OptsBuilder::default()
             .ip_or_hostname(host)
             .tcp_port(url.port().unwrap_or(3306))
             .user(Some(decoded(url.username())))
             .pass(password)
             .db_name(Some(database))
+            // PAM and LDAP accounts need the password itself, which may travel only inside TLS.
+            .enable_cleartext_plugin(tls.is_some())
             .ssl_opts(tls)
             .prefer_socket(false)
             .tcp_keepalive(Some(Duration::from_secs(30)))
@@ -71,62 +76,66 @@ impl Address {
         self.options.db_name().unwrap_or_default()
     }
 
-    pub(super) async fn connect(&self) -> mysql_async::Result<Conn> {
+    /// For a connection that fails rather than read a larger packet.
+    pub(super) fn with_max_packet(&self, bytes: usize) -> Self {
+        let options = OptsBuilder::from_opts(self.options.clone()).max_allowed_packet(Some(bytes));
+        Self { options: options.into(), ..*self }
+    }
+
+    pub(super) async fn connect(&self) -> Result<Conn> {
+        // The driver panics when a `parsec` account is given no password.
+        match AssertUnwindSafe(self.log_in()).catch_unwind().await {
+            Ok(result) => result.map_err(|error| self.explain(error)),
+            Err(_) => Err(Error::Login {
+                problem: "the driver could not answer the server's request for the password".into(),
+                fix: "check that database.url or database.password_file gives one".into(),
+            }),
+        }
+    }
+
+    async fn log_in(&self) -> mysql_async::Result<Conn> {
         match Conn::new(self.options.clone()).await {
             Err(mysql_async::Error::Driver(DriverError::NoClientSslFlagFromServer)) if self.tls_is_optional => {
-                Conn::new(OptsBuilder::from_opts(self.options.clone()).ssl_opts(None)).await
+                let plain = OptsBuilder::from_opts(self.options.clone()).ssl_opts(None).enable_cleartext_plugin(false);
+                Conn::new(plain).await
             }
             result => result,
         }
+    }
+
+    /// Names the fix where the fault is in how the account authenticates.
+    fn explain(&self, error: mysql_async::Error) -> Error {
+        use mysql_async::Error::{Driver, Server};
+        let alter = format!("ALTER USER {}@'%' IDENTIFIED", literal(self.options.user().unwrap_or_default()));
+        let change_plugin = format!(
+            "run, with the account's own host and password: {alter} WITH caching_sha2_password BY '...' \
+             (on MariaDB: {alter} BY '...')"
+        );
+        let (problem, fix) = match error {
+            // MySQL answers a user that does not exist with a plugin chosen at random.
+            Driver(DriverError::UnknownAuthPlugin { name }) => (
+                format!("the server asks for the authentication plugin {name}, which the relay does not have"),
+                format!("check the user's name in database.url, and if it is right, {change_plugin}"),
+            ),
+            Driver(DriverError::MysqlOldPasswordDisabled) => {
+                ("the account uses mysql_old_password, which is not safe".to_owned(), change_plugin)
+            }
+            Driver(DriverError::CleartextPluginDisabled) => (
+                "the server asks for the password in clear text, as for PAM or LDAP, and there is no TLS".to_owned(),
+                format!("set ssl-mode in database.url to REQUIRED or stricter, or {change_plugin}"),
+            ),
+            // A plugin that the client lacks, or that the server has not loaded.
+            Server(error) if matches!(error.code, 1251 | 1524) => (error.message, change_plugin),
+            Server(error) if matches!(error.code, 1820 | 1862) => (
+                "the account's password has expired".to_owned(),
+                format!("run, with the account's own host and a new password: {alter} BY '...'"),
+            ),
+            other => return other.into(),
+        };
+        Error::Login { problem, fix }
     }
 }
 
 fn decoded(part: &str) -> String {
     percent_decode_str(part).decode_utf8_lossy().into_owned()
-}
-
-fn tls(url: &Url, host: &str) -> anyhow::Result<(Option<SslOpts>, bool)> {
-    let (mut mode, mut ca, mut certificate, mut key) = (None, None, None, None);
-    for (name, value) in url.query_pairs() {
-        let pem = || read_text(Path::new(&*value)).map(String::into_bytes).with_context(|| name.to_string());
-        match name.to_lowercase().replace(['-', '_'], "").as_str() {
-            "sslmode" => mode = Some(value.to_uppercase().replace('-', "_")),
-            "sslca" => ca = Some(pem()?),
-            "sslcert" => certificate = Some(pem()?),
-            "sslkey" => key = Some(pem()?),
-            _ => bail!("unknown parameter {name:?}; the known ones are ssl-mode, ssl-ca, ssl-cert and ssl-key"),
-        }
-    }
-    ensure!(certificate.is_some() == key.is_some(), "ssl-cert and ssl-key go together; give both");
-
-    let mode = mode.as_deref().unwrap_or(match (&ca, &certificate) {
-        (Some(_), _) => "VERIFY_IDENTITY",
-        (None, Some(_)) => "REQUIRED",
-        (None, None) if is_loopback(host) => "DISABLED",
-        (None, None) => "PREFERRED",
-    });
-
-    let identity = certificate.zip(key).map(|(certificate, key)| ClientIdentity::new(certificate.into(), key.into()));
-    let options = SslOpts::default().with_client_identity(identity);
-    let options = match (mode, ca) {
-        ("DISABLED", None) => None,
-        ("PREFERRED" | "REQUIRED", None) => Some(options.with_danger_accept_invalid_certs(true)),
-        ("VERIFY_IDENTITY", None) => Some(options),
-        ("VERIFY_IDENTITY", Some(ca)) => {
-            Some(options.with_root_certs(vec![ca.into()]).with_disable_built_in_roots(true))
-        }
-        ("VERIFY_CA", _) => bail!(
-            "ssl-mode=VERIFY_CA cannot be honoured: the driver always checks the host name too; \
-             use VERIFY_IDENTITY, or REQUIRED to encrypt without checking"
-        ),
-        ("DISABLED" | "PREFERRED" | "REQUIRED", Some(_)) => {
-            bail!("ssl-mode={mode} would ignore ssl-ca; use VERIFY_IDENTITY, or remove ssl-ca")
-        }
-        _ => bail!("unknown ssl-mode {mode:?}; use DISABLED, PREFERRED, REQUIRED or VERIFY_IDENTITY"),
-    };
-    Ok((options, mode == "PREFERRED"))
-}
-
-pub(super) fn is_loopback(host: &str) -> bool {
-    host == "localhost" || host.parse::<IpAddr>().is_ok_and(|address| address.is_loopback())
 }

@@ -2,6 +2,8 @@
 
 use mysql_async::{DriverError, IoError};
 
+use super::tls;
+
 pub type Result<T> = std::result::Result<T, Error>;
 
 #[derive(Debug, Clone, thiserror::Error)]
@@ -12,6 +14,20 @@ pub enum Error {
     /// Waiting helps once the address has moved to the new primary.
     #[error("MySQL is read-only; database.url must lead to the primary")]
     ReadOnly,
+    /// Waiting helps once it has been promoted, or the address has moved.
+    #[error(
+        "MySQL is a running replica of {primary}; database.url must lead to the primary, \
+         or, if the outbox's rows are written on this server, set database.allow_replica = true"
+    )]
+    Replica { primary: String },
+    /// The server is well, but the binlog stream has to be opened again.
+    #[error("{0}")]
+    StreamEnded(&'static str),
+    #[error("TLS to MySQL failed: {problem}; {fix}")]
+    Tls { problem: String, fix: &'static str },
+    /// The relay cannot log in to this account, whatever the password.
+    #[error("cannot log in: {problem}; {fix}")]
+    Login { problem: String, fix: String },
     /// The server understood the statement or the login, and said no.
     #[error("MySQL error {code}: {message}")]
     Refused { code: u16, message: String },
@@ -22,7 +38,7 @@ pub enum Error {
 
 impl Error {
     pub fn is_temporary(&self) -> bool {
-        matches!(self, Self::Unavailable(_) | Self::ReadOnly)
+        matches!(self, Self::Unavailable(_) | Self::ReadOnly | Self::Replica { .. } | Self::StreamEnded(_))
     }
 
     /// The server's text may quote a row's values.
@@ -46,30 +62,50 @@ impl From<mysql_async::Error> for Error {
         use mysql_async::Error::{Driver, Io, Server};
         match error {
             Server(error) => match error.code {
-                // Under read_only, in a read-only transaction, under innodb_read_only.
-                1290 | 1792 | 1836 => Self::ReadOnly,
+                // Under read_only, in a read-only transaction, under innodb_read_only, in a read-only schema.
+                1290 | 1792 | 1836 | 1874 | 3989 => Self::ReadOnly,
                 // Out of connections, shutting down, network trouble, a lock wait or a deadlock, killed, idle too long.
                 1040 | 1053 | 1152 | 1156..=1161 | 1203 | 1205 | 1213 | 1226 | 1317 | 1927 | 3169 | 4031 => {
                     Self::Unavailable(error.message)
                 }
-                // Out of threads, offline, a cluster's node that is not ready or rolls back, a proxy with no server.
-                1047 | 1135 | 1180 | 2002 | 2003 | 2013 | 3032 | 3100 | 3101 | 9001 | 9002 => {
-                    Self::Unavailable(error.message)
-                }
+                // Out of memory, threads or undo slots, or offline.
+                1037 | 1041 | 1135 | 1637 | 3032 | 3168 => Self::Unavailable(error.message),
+                // A cluster's node that is not ready, rolls back, or cannot catch up with its group.
+                1047 | 1180 | 3100 | 3101 | 3796..=3798 => Self::Unavailable(error.message),
+                // A proxy with no server.
+                2002 | 2003 | 2013 | 9001 | 9002 | 9501 => Self::Unavailable(error.message),
                 code => Self::Refused { code, message: error.message },
             },
-            Driver(DriverError::NoClientSslFlagFromServer) => Self::Unfit(
-                "database.url asks for TLS, but the server has none; turn it on there, or change ssl-mode".into(),
-            ),
-            Io(IoError::Tls(error)) => tls_failure(&error),
-            // This is how rustls reports a certificate that it does not accept.
-            Io(IoError::Io(error)) if error.to_string().contains("certificate") => tls_failure(&error),
-            Io(IoError::Io(error)) => Self::Unavailable(error.to_string()),
+            Driver(DriverError::NoClientSslFlagFromServer) => Self::Tls {
+                problem: "database.url asks for it, but the server has none".into(),
+                fix: "turn it on there, or change ssl-mode",
+            },
+            Io(error) => tls::failure(&error).unwrap_or_else(|| match error {
+                IoError::Io(error) => Self::Unavailable(error.to_string()),
+                other => Self::Unavailable(other.to_string()),
+            }),
             other => Self::Unavailable(other.to_string()),
         }
     }
 }
 
-fn tls_failure(error: &dyn std::error::Error) -> Error {
-    Error::Unfit(format!("TLS to MySQL failed: {error}; check the host name and ssl-ca in database.url"))
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn from_code(code: u16) -> Error {
+        mysql_async::Error::Server(mysql_async::ServerError { code, message: "no".into(), state: "HY000".into() })
+            .into()
+    }
+
+    #[test]
+    fn shortages_clusters_and_proxies_are_waited_for() {
+        for code in [1037, 1041, 1637, 3168, 3796, 3797, 3798, 9501] {
+            assert!(matches!(from_code(code), Error::Unavailable(_)), "{code}");
+        }
+        for code in [1874, 3989] {
+            assert!(matches!(from_code(code), Error::ReadOnly), "{code}");
+        }
+        assert!(!from_code(1142).is_temporary());
+    }
 }

@@ -1,6 +1,7 @@
 //! Everything that is said to MySQL. No statement here waits for a row lock.
 
 mod address;
+mod backends;
 mod backlog;
 mod binlog;
 pub mod checkup;
@@ -8,6 +9,7 @@ mod claim;
 mod clock;
 mod error;
 mod find;
+mod grace;
 mod held;
 mod ids;
 mod load;
@@ -17,6 +19,7 @@ mod ordering;
 mod pool;
 mod purge;
 pub mod receipts;
+mod replica;
 mod rows;
 mod scan;
 mod schema;
@@ -25,6 +28,7 @@ mod sql;
 mod state;
 mod table;
 mod time_column;
+mod tls;
 mod writes;
 
 use std::sync::Arc;
@@ -35,15 +39,15 @@ use parking_lot::{Mutex, RwLock};
 pub use self::{
     address::Address,
     backlog::Backlog,
-    binlog::{HEARTBEAT, IdLayout, LogEnd},
+    binlog::{HEARTBEAT, IdLayout, LogEnd, check_event_size, stream_error},
     claim::{ClaimOutcome, Claimed, Selection},
     error::{Error, Result},
     find::{COUNT_LIMIT, Filter, Walk},
     ids::IdType,
     load::Loaded,
     migrations::Migrations,
-    pool::{Access, Pool},
-    purge::Parent,
+    pool::{Access, Origin, Pool},
+    purge::Guards,
     scan::{Cursor, Route},
     settle::Settled,
 };
@@ -64,19 +68,14 @@ pub struct Store {
     quarantine: Mutex<Quarantine>,
 }
 
-impl Pool {
-    /// Checks the address. It does not connect yet.
-    pub fn configure(config: &Config, access: Access) -> anyhow::Result<Arc<Self>> {
-        Ok(Self::new(Address::new(&config.database)?, access, *config.database.timeout))
-    }
-}
-
 impl Store {
     /// Checks the table and the configured statements, and touches no row.
     pub async fn open(pool: Arc<Pool>, config: &Config) -> Result<Self> {
-        let session = pool.session().await;
-        let mut session =
-            session.map_err(|error| error.explain(|error| format!("cannot log in: {error}; check database.url")))?;
+        let mut session = pool.session().await.map_err(|error| match error {
+            // A relay that runs waits for a promotion. At a start, the address is more likely wrong.
+            Error::Replica { .. } => Error::Unfit(error.to_string()),
+            error => error.explain(|error| format!("cannot log in: {error}; check database.url")),
+        })?;
         let zone = config.database.time_zone;
         let table = inspect(&mut session, &config.outbox, zone).await?;
         let rules = Rules {
@@ -124,6 +123,11 @@ impl Store {
             ));
         }
         Ok(())
+    }
+
+    /// Waits as a write would, behind LOCK TABLES, FLUSH TABLES WITH READ LOCK or an ALTER, and locks no row.
+    pub async fn check_writes(&self) {
+        self.pool.check_writes(&format!("SELECT 1 FROM {} WHERE FALSE FOR UPDATE", self.table().name)).await;
     }
 
     /// Reads the table's definition again, after it may have been altered or swapped.

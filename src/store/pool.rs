@@ -12,8 +12,15 @@ use std::{
 use mysql_async::{BinlogStream, BinlogStreamRequest, Conn, Params, Row, Statement, prelude::Queryable};
 use parking_lot::Mutex;
 
-use super::{Address, Error, Result, clock::Clock, sql::Cells};
-use crate::row::Time;
+use super::{
+    Address, Error, Result,
+    backends::{Backend, Backends},
+    clock::Clock,
+    grace::Grace,
+    replica::Role,
+    sql::Cells,
+};
+use crate::{config::Config, row::Time};
 
 /// Nothing may depend on the server's defaults. The short timeouts make a frozen relay lose its locks.
 /// MariaDB would turn a long list of ids into a join, which may read the whole table.
@@ -27,10 +34,8 @@ const SESSION_SETUP: &str = "SET NAMES utf8mb4; \
 /// Sooner than the session's `wait_timeout`.
 const RETIRE_AFTER: Duration = Duration::from_secs(3);
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
-/// After an outage, other relays get this long to write the results that they kept before their rows count as lapsed.
-const SETTLE_GRACE: Duration = Duration::from_secs(6);
-/// Connections that keep failing must not keep lapsed rows waiting for ever.
-const BETWEEN_GRACES: Duration = Duration::from_secs(3);
+/// MariaDB has no UUID, and takes this comment for a comment.
+const IDENTIFY: &str = "SELECT CONCAT_WS(' ', @@hostname, @@port, @@server_id /*!80000 , @@server_uuid */)";
 
 /// A connection keeps its mode, so that a claim spends no time on a BEGIN.
 #[derive(Clone, Copy, PartialEq)]
@@ -42,7 +47,7 @@ enum Mode {
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Access {
     Read,
-    /// Refuses a read-only server, even for a user whose privileges would let it write there.
+    /// Refuses a replica or a read-only server, even for a user whose privileges would let it write there.
     Write,
 }
 
@@ -50,6 +55,8 @@ pub struct Pool {
     pub(super) address: Address,
     pub(super) clock: Clock,
     access: Access,
+    /// The table that must not come from another server, if that is checked.
+    unreplicated_table: Option<String>,
     timeout: Duration,
     state: Mutex<State>,
 }
@@ -57,16 +64,46 @@ pub struct Pool {
 #[derive(Default)]
 struct State {
     /// For each mode. The most recently used comes last.
-    idle: [Vec<(Conn, Instant)>; 2],
-    /// Counts the times that the server turned out to be read-only.
+    idle: [Vec<Idle>; 2],
+    backends: Backends,
+    /// Counts the times that the server turned out not to be the primary.
     failovers: u64,
-    is_down: bool,
-    recovered_at: Option<Instant>,
+    grace: Grace,
+    /// By the last write check. A read-only schema shows in no variable.
+    is_table_read_only: bool,
+}
+
+struct Idle {
+    conn: Conn,
+    origin: Origin,
+    since: Instant,
+}
+
+/// Where a connection arrived, and when.
+#[derive(Clone, Default)]
+pub struct Origin {
+    backend: Backend,
+    failovers: u64,
+}
+
+impl State {
+    fn is_current(&self, origin: &Origin) -> bool {
+        origin.failovers == self.failovers && self.backends.is_current(&origin.backend)
+    }
 }
 
 impl Pool {
-    pub fn new(address: Address, access: Access, timeout: Duration) -> Arc<Self> {
-        Arc::new(Self { address, clock: Clock::default(), access, timeout, state: Mutex::default() })
+    /// Checks the address. It does not connect yet.
+    pub fn configure(config: &Config, access: Access) -> anyhow::Result<Arc<Self>> {
+        let refuses_replica = access == Access::Write && !config.database.allow_replica;
+        Ok(Arc::new(Self {
+            address: Address::new(&config.database)?,
+            clock: Clock::default(),
+            access,
+            unreplicated_table: refuses_replica.then(|| config.outbox.table.clone()),
+            timeout: *config.database.timeout,
+            state: Mutex::default(),
+        }))
     }
 
     pub(super) async fn session(self: &Arc<Self>) -> Result<Session> {
@@ -81,39 +118,79 @@ impl Pool {
     }
 
     pub(super) async fn new_session(self: &Arc<Self>) -> Result<Session> {
-        self.connect(Mode::Autocommit).await
+        self.connect(&self.address, Mode::Autocommit).await
+    }
+
+    /// A new session that fails rather than read a packet of more than `max_packet` bytes.
+    pub(super) async fn new_limited_session(self: &Arc<Self>, max_packet: usize) -> Result<Session> {
+        let mut session = self.connect(&self.address.with_max_packet(max_packet), Mode::Autocommit).await?;
+        session.is_pooled = false;
+        Ok(session)
     }
 
     async fn reuse_or_connect(self: &Arc<Self>, mode: Mode) -> Result<Session> {
         let idle = {
-            let idle = &mut self.state.lock().idle[mode as usize];
-            idle.retain(|(_, since)| since.elapsed() < RETIRE_AFTER);
-            idle.pop()
+            let mut state = self.state.lock();
+            let mut idle = std::mem::take(&mut state.idle[mode as usize]);
+            idle.retain(|idle| idle.since.elapsed() < RETIRE_AFTER && state.is_current(&idle.origin));
+            let last = idle.pop();
+            state.idle[mode as usize] = idle;
+            last
         };
         match idle {
-            Some((conn, _)) => Ok(self.wrap(conn, mode)),
-            None => self.connect(mode).await,
+            Some(Idle { conn, origin, .. }) => Ok(self.wrap(conn, mode, origin)),
+            None => self.connect(&self.address, mode).await,
         }
     }
 
-    async fn connect(self: &Arc<Self>, mode: Mode) -> Result<Session> {
-        let mut session = self.wrap(self.within(CONNECT_TIMEOUT, self.address.connect()).await?, mode);
+    async fn connect(self: &Arc<Self>, address: &Address, mode: Mode) -> Result<Session> {
+        let conn = self.within(CONNECT_TIMEOUT, address.connect()).await?;
+        self.set_up(conn, mode).await
+    }
+
+    async fn set_up(self: &Arc<Self>, conn: Conn, mode: Mode) -> Result<Session> {
+        // With no origin yet, a session that fails a check does not join the pool.
+        let mut session = self.wrap(conn, mode, Origin::default());
         // `init_connect` may have left a transaction open.
-        session.execute(&format!("{SESSION_SETUP}, autocommit = {}; COMMIT", mode as u8)).await?;
+        let set_up = format!("{SESSION_SETUP}, autocommit = {}; {IDENTIFY}; COMMIT", mode as u8);
+        let backend = Backend::from(session.row(&set_up).await?.text().unwrap_or_default());
         session.check_server().await?;
-        let mut state = self.state.lock();
-        if std::mem::take(&mut state.is_down)
-            && state.recovered_at.is_none_or(|at| at.elapsed() > SETTLE_GRACE + BETWEEN_GRACES)
-        {
-            state.recovered_at = Some(Instant::now());
+        let is_known = self.state.lock().backends.is_current(&backend);
+        if !is_known {
+            session.refuse_replica().await?;
         }
+        let mut state = self.state.lock();
+        state.backends.arrived_at(backend.clone());
+        session.origin = Origin { backend, failovers: state.failovers };
+        drop(state);
         Ok(session)
+    }
+
+    /// Opens a connection to see where the address leads now. Busy connections would otherwise never find out.
+    pub async fn check_address(self: &Arc<Self>) -> Result<()> {
+        // A login that fails, as on a server that is out of connections, is no reason to close those that work.
+        let Ok(Ok(conn)) = tokio::time::timeout(CONNECT_TIMEOUT, self.address.connect()).await else { return Ok(()) };
+        let mut session = self.set_up(conn, Mode::Autocommit).await?;
+        session.is_pooled = false;
+        session.refuse_replica().await
+    }
+
+    /// Runs a statement that waits whenever a write would, so that the grace runs from the end of such a time.
+    pub(super) async fn check_writes(self: &Arc<Self>, sql: &str) {
+        self.state.lock().grace.check_began(Instant::now());
+        let result = async { self.session().await?.reading().execute(sql).await }.await;
+        let mut state = self.state.lock();
+        state.is_table_read_only = matches!(result, Err(Error::ReadOnly));
+        if !result.is_err_and(|error| error.is_temporary()) {
+            state.grace.check_passed(Instant::now());
+        }
     }
 
     /// Checks the server on the two connections that a claim and its load use, and so keeps those open.
     pub async fn ping(self: &Arc<Self>) -> Result<()> {
         let ping = async |mode| self.reuse_or_connect(mode).await?.check_server().await;
-        tokio::try_join!(ping(Mode::Transactions), ping(Mode::Autocommit)).map(drop)
+        tokio::try_join!(ping(Mode::Transactions), ping(Mode::Autocommit))?;
+        if self.state.lock().is_table_read_only { Err(Error::ReadOnly) } else { Ok(()) }
     }
 
     /// The database's clock, as last read.
@@ -121,28 +198,35 @@ impl Pool {
         self.clock.now()
     }
 
-    pub fn failovers(&self) -> u64 {
-        self.state.lock().failovers
+    /// Whether the address still leads there, and the server has been the primary ever since.
+    pub fn is_current(&self, origin: &Origin) -> bool {
+        self.state.lock().is_current(origin)
     }
 
+    /// Whether lapsed rows are to be left alone. Ask after locking them: the lock may have been long in coming.
     pub(super) fn is_in_grace(&self) -> bool {
-        self.state.lock().recovered_at.is_some_and(|at| at.elapsed() < SETTLE_GRACE)
+        self.state.lock().grace.is_on(Instant::now())
     }
 
-    fn wrap(self: &Arc<Self>, conn: Conn, mode: Mode) -> Session {
+    fn wrap(self: &Arc<Self>, conn: Conn, mode: Mode, origin: Origin) -> Session {
         Session {
             conn: Some(conn),
             mode,
             pool: self.clone(),
             timeout: self.timeout,
-            failovers: self.failovers(),
+            origin,
+            is_pooled: true,
             in_transaction: false,
             reads_only: false,
             last_used: Instant::now(),
         }
     }
 
-    async fn within<T>(&self, timeout: Duration, work: impl Future<Output = mysql_async::Result<T>>) -> Result<T> {
+    async fn within<T, E: Into<Error>>(
+        &self,
+        timeout: Duration,
+        work: impl Future<Output = std::result::Result<T, E>>,
+    ) -> Result<T> {
         let error = match tokio::time::timeout(timeout, work).await {
             Ok(Ok(value)) => return Ok(value),
             Ok(Err(error)) => error.into(),
@@ -153,11 +237,14 @@ impl Pool {
 
     /// What broke one connection has most likely broken the idle ones too.
     fn failed(&self, error: Error) -> Error {
+        let mut state = self.state.lock();
         if error.is_temporary() {
-            let mut state = self.state.lock();
             state.idle = Default::default();
-            state.is_down = true;
-            state.failovers += u64::from(matches!(error, Error::ReadOnly));
+            state.grace.statement_failed();
+        }
+        if matches!(error, Error::ReadOnly | Error::Replica { .. }) {
+            state.backends = Backends::default();
+            state.failovers += 1;
         }
         error
     }
@@ -169,7 +256,8 @@ pub(super) struct Session {
     mode: Mode,
     pool: Arc<Pool>,
     timeout: Duration,
-    failovers: u64,
+    pub origin: Origin,
+    is_pooled: bool,
     in_transaction: bool,
     reads_only: bool,
     /// When the last statement began. The server has been counting towards its `wait_timeout` for no longer.
@@ -204,6 +292,17 @@ impl Session {
             self.conn = Some(conn);
         }
         result
+    }
+
+    /// The rows of a SHOW statement, or `None` if the server refuses it.
+    pub async fn show(&mut self, sql: &str) -> Result<Option<Vec<Row>>> {
+        let (mut rows, reads_only) = (Vec::new(), std::mem::replace(&mut self.reads_only, true));
+        let result = self.each_row(sql, |row| rows.push(row)).await;
+        self.reads_only = reads_only;
+        match result {
+            Err(Error::Refused { .. }) => Ok(None),
+            result => result.map(|()| Some(rows)),
+        }
     }
 
     pub async fn rows(&mut self, sql: &str) -> Result<Vec<Cells>> {
@@ -251,19 +350,31 @@ impl Session {
     /// Reads the server's clock, and whether it still takes writes.
     pub async fn check_server(&mut self) -> Result<()> {
         let asked = Instant::now();
-        let mut row = self.row("SELECT UTC_TIMESTAMP(6), @@read_only OR @@innodb_read_only").await?;
+        let mut row = self.row("SELECT UTC_TIMESTAMP(6), @@read_only, @@innodb_read_only").await?;
         self.pool.clock.set(row.utc()?, asked);
-        if row.flag() && self.pool.access == Access::Write {
+        let (read_only, innodb_read_only) = (row.is_on(), row.is_on());
+        if (read_only || innodb_read_only) && self.pool.access == Access::Write {
             return Err(self.pool.failed(Error::ReadOnly));
         }
         Ok(())
     }
 
+    async fn refuse_replica(&mut self) -> Result<()> {
+        let pool = self.pool.clone();
+        let Some(table) = &pool.unreplicated_table else { return Ok(()) };
+        match self.role(pool.address.database(), table).await? {
+            Role::Replica { primary } => Err(pool.failed(Error::Replica { primary })),
+            Role::Primary | Role::Unknown => Ok(()),
+        }
+    }
+
     /// MariaDB's versions start at 10.
+    pub fn is_mariadb(&self) -> bool {
+        self.conn.as_ref().is_some_and(|conn| (10..20).contains(&conn.server_version().0))
+    }
+
     pub fn is_mysql_since(&self, version: (u16, u16, u16)) -> bool {
-        self.conn
-            .as_ref()
-            .is_some_and(|conn| conn.server_version() >= version && !(10..20).contains(&conn.server_version().0))
+        !self.is_mariadb() && self.conn.as_ref().is_some_and(|conn| conn.server_version() >= version)
     }
 
     pub async fn into_binlog(mut self, request: BinlogStreamRequest<'_>) -> Result<BinlogStream> {
@@ -280,8 +391,9 @@ impl Session {
 impl Drop for Session {
     fn drop(&mut self) {
         let mut state = self.pool.state.lock();
-        if let Some(conn) = self.conn.take().filter(|_| !self.in_transaction && self.failovers == state.failovers) {
-            state.idle[self.mode as usize].push((conn, self.last_used));
+        let is_reusable = self.is_pooled && !self.in_transaction && state.is_current(&self.origin);
+        if let Some(conn) = self.conn.take().filter(|_| is_reusable) {
+            state.idle[self.mode as usize].push(Idle { conn, origin: self.origin.clone(), since: self.last_used });
         }
     }
 }

@@ -1,20 +1,43 @@
-//! Deletes ended rows without ever making a cascade from their parents the victim of a deadlock.
+//! Deletes ended rows without ever making the application the victim of a deadlock.
 //!
-//! A cascade locks a row's entry in the foreign key's index and then the row; a DELETE goes the other way. While
-//! the parent is share-locked, no cascade can be between the two.
+//! A statement that goes along an index locks a row's entry there and then the row; a DELETE by id goes the other
+//! way. So a purge first takes every lock that its DELETE will need, and passes over the rows where it cannot.
+//! It share-locks their foreign keys' parents too, so that no cascade is under way.
 
 use std::time::Duration;
 
 use super::{
     Filter, Result, Store, Walk,
     pool::Session,
+    schema::{Index, Schema},
     sql::{id_list, identifier, literal},
     table::Table,
 };
 use crate::row::{RowId, Status};
 
+/// What a purge locks before it deletes a row.
+pub struct Guards {
+    parents: Vec<Parent>,
+    indexes: Vec<Index>,
+}
+
+/// The condition that an outbox row's entry in `index` could be locked. `None` if no lookup can find that entry.
+fn entry_is_locked(index: &Index, outbox: &Table) -> Option<String> {
+    let Table { name, id, .. } = outbox;
+    let columns: Vec<_> = index.parts.iter().map(|part| part.as_deref().map(identifier)).collect::<Option<_>>()?;
+    let same: String = columns.iter().map(|column| format!("entry.{column} <=> {name}.{column} AND ")).collect();
+    let lock = format!(
+        "(SELECT 1 FROM {name} entry FORCE INDEX ({}) WHERE {same}entry.{id} = {name}.{id} \
+         LIMIT 1 FOR UPDATE SKIP LOCKED) IS NOT NULL",
+        identifier(&index.name)
+    );
+    // A lookup in a unique index cannot use the id, so it would read all the entries that have a NULL.
+    let nulls = columns.iter().filter(|_| index.is_unique).map(|column| format!("{name}.{column} IS NULL OR "));
+    Some(format!("({}{lock})", nulls.collect::<String>()))
+}
+
 /// A table that one of the outbox's foreign keys refers to. Names are quoted.
-pub struct Parent {
+pub(super) struct Parent {
     pub(super) table: String,
     /// The outbox's column, and the parent's.
     pub(super) columns: Vec<(String, String)>,
@@ -32,7 +55,13 @@ impl Parent {
 }
 
 impl Store {
-    pub async fn parents(&self) -> Result<Vec<Parent>> {
+    pub async fn guards(&self) -> Result<Guards> {
+        let mut indexes = Schema::read(&mut self.pool.session().await?, &self.outbox.table).await?.indexes;
+        indexes.retain(|index| index.name != "PRIMARY");
+        Ok(Guards { parents: self.parents().await?, indexes })
+    }
+
+    pub(super) async fn parents(&self) -> Result<Vec<Parent>> {
         let sql = format!(
             "SELECT ordinal_position, referenced_table_schema, referenced_table_name, column_name, referenced_column_name \
              FROM information_schema.key_column_usage \
@@ -57,7 +86,9 @@ impl Store {
         let (table, before) = (self.table(), self.now() - kept_for);
         let mut condition = table.matches(status, &Filter { before: Some(before), ..Filter::default() });
         // On such a table a replay moves neither `created_at` nor a `deliver_at`.
-        if table.expires_at.is_some() && table.deliver_at.is_none() {
+        let replay_keeps_age = table.expires_at.is_some() && table.deliver_at.is_none();
+        // A row that was not delivered is kept from its end, so that there is time to look at it and replay it.
+        if status != Status::Sent || replay_keeps_age {
             let updated_at = &table.updated_at;
             condition += &format!(" AND ({updated_at} IS NULL OR {updated_at} < {})", updated_at.literal(before));
         }
@@ -71,18 +102,19 @@ impl Store {
     }
 
     /// Deletes, in one transaction, those of a walk's rows that still belong to it and that nobody holds.
-    pub async fn delete(&self, walk: &Walk, ids: &[RowId], parents: &[Parent]) -> Result<usize> {
+    pub async fn delete(&self, walk: &Walk, ids: &[RowId], guards: &Guards) -> Result<usize> {
         let table = self.table();
         let Table { name, id, .. } = &*table;
         let select = |ids: &[RowId], condition: &str| {
             format!("SELECT {id} FROM {} WHERE {id} IN ({}) AND {condition}", table.by_id(), id_list(ids))
         };
         let mut session = self.pool.transaction().await?;
-        let mut lock_parents = vec!["TRUE".to_owned()];
-        lock_parents.extend(parents.iter().map(|parent| parent.is_locked(&table, &session)));
-        let guarded = session.rows(&select(ids, &lock_parents.join(" AND "))).await.map_err(|error| {
+        let mut locks = vec!["TRUE".to_owned()];
+        locks.extend(guards.parents.iter().map(|parent| parent.is_locked(&table, &session)));
+        locks.extend(guards.indexes.iter().filter_map(|index| entry_is_locked(index, &table)));
+        let guarded = session.rows(&select(ids, &locks.join(" AND "))).await.map_err(|error| {
             error.explain(|error| {
-                format!("cannot lock the rows' parents: {error}; `outbox-relay doctor` prints the GRANT")
+                format!("cannot lock the rows or their parents: {error}; `outbox-relay doctor` prints the GRANT")
             })
         })?;
         let guarded = guarded.into_iter().map(|mut cells| table.read_id(&mut cells)).collect::<Result<Vec<_>>>()?;

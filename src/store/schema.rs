@@ -25,6 +25,7 @@ pub(super) struct Column {
 
 pub(super) struct Index {
     pub name: String,
+    pub is_unique: bool,
     /// `None` for a part that cannot give rows in the column's order: a prefix, an expression, a descending one.
     pub parts: Vec<Option<String>>,
 }
@@ -56,7 +57,11 @@ impl Schema {
                 text("Column_name").filter(|_| text("Sub_part").is_none() && text("Collation").as_deref() == Some("A"));
             match indexes.last_mut() {
                 Some(index) if index.name == name => index.parts.push(part),
-                _ => indexes.push(Index { name, parts: vec![part] }),
+                _ => indexes.push(Index {
+                    name,
+                    is_unique: text("Non_unique").as_deref() == Some("0"),
+                    parts: vec![part],
+                }),
             }
         };
         session.each_row(&format!("SHOW INDEX FROM {}", identifier(table)), add_part).await?;

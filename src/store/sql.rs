@@ -70,6 +70,11 @@ impl Cells {
         self.bytes().is_some_and(|value| value == b"1")
     }
 
+    /// A server variable that is a number on some servers and a word on others, as `read_only` is from MariaDB 12 on.
+    pub fn is_on(&mut self) -> bool {
+        self.bytes().is_some_and(|value| value != b"0" && value != b"OFF")
+    }
+
     /// A DATETIME as it stands. A zero date is `None`.
     pub fn wall(&mut self) -> Option<NaiveDateTime> {
         parse_wall(&self.bytes()?)
@@ -102,6 +107,13 @@ fn parse_wall(text: &[u8]) -> Option<NaiveDateTime> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_switch_is_read_as_a_number_or_a_word() {
+        let is_on = |text: &str| Cells(vec![Some(Value::from(text))].into_iter()).is_on();
+        assert_eq!(["0", "OFF"].map(is_on), [false; 2]);
+        assert_eq!(["1", "ON", "NO_LOCK", "NO_LOCK_NO_ADMIN"].map(is_on), [true; 4]);
+    }
 
     #[test]
     fn a_datetime_of_any_precision_is_read_and_a_zero_date_is_not() {

@@ -38,7 +38,7 @@ mod webhook;
 pub use cleanup::{Process, scratch_dir};
 pub use fcm::{Arrival, FakeFcm, FakeFcmBuilder, FcmRequest, Refusal};
 pub use http::{Gate, HttpRequest, HttpServer, Reply, SilentPort, TestCertificate};
-pub use mysql::{Database, Mysql, MysqlBuilder};
+pub use mysql::{Database, FakeLogin, Mysql, MysqlBuilder};
 pub use nix::sys::signal::Signal;
 pub use port::ReservedPort;
 pub use proxy::Proxy;

@@ -118,6 +118,55 @@ async fn after_a_failover_the_pool_and_the_stream_follow_the_address() {
 }
 
 #[tokio::test]
+async fn every_connection_follows_an_address_whose_old_server_stays_writable() {
+    let (old, new) = tokio::join!(Mysql::dedicated().start(), Mysql::dedicated().start());
+    let stack = stack_on(&old).await;
+    let member = stack.db.add_member("token").await;
+    let promoted = stack.db.twin_on(&new).await;
+    promoted.add_member("token").await;
+    promoted.execute("ALTER TABLE notification_push_outbox AUTO_INCREMENT = 100000").await;
+    let proxy = Proxy::to(old.address());
+    let relay = via(without_polling(&stack), &stack.db, proxy.address()).start().await;
+    assert_fast_path(&relay, &stack.db, member).await;
+
+    proxy.retarget(new.address());
+
+    let left_behind = format!(
+        "SELECT COUNT(*) FROM information_schema.processlist WHERE user = '{}' AND command NOT LIKE 'Binlog%'",
+        stack.db.name()
+    );
+    eventually("the old server has no session", async || stack.db.value::<u64>(&left_behind).await == 0).await;
+    assert_fast_path(&relay, &promoted, member).await;
+    let stranded = stack.db.push(member).await;
+    assert_fast_path(&relay, &promoted, member).await;
+    assert!(stack.fcm.requests_for(stranded).is_empty());
+    assert_no_duplicate(&stack);
+}
+
+#[tokio::test]
+async fn an_address_that_alternates_between_servers_does_not_keep_closing_the_stream() {
+    let servers = <[Mysql; 2]>::from(tokio::join!(Mysql::dedicated().start(), Mysql::dedicated().start()));
+    let stack = stack_on(&servers[0]).await;
+    let _twin = stack.db.twin_on(&servers[1]).await;
+    let proxy = Proxy::to(servers[0].address());
+    let relay = via(stack.relay(), &stack.db, proxy.address()).start().await;
+    let alternate = async |times| {
+        for server in servers.iter().rev().cycle().take(times) {
+            proxy.retarget(server.address());
+            let before = proxy.connections();
+            eventually("the relay connects", async || proxy.connections() > before).await;
+        }
+        relay.wait_for_metric("binlog_connected", &[], 1.0).await;
+        relay.logs().matches("database.url has moved").count()
+    };
+
+    let restarts_until_it_knows = alternate(6).await;
+
+    assert_eq!(alternate(4).await, restarts_until_it_knows);
+    assert!(!relay.logs().contains("lost MySQL"));
+}
+
+#[tokio::test]
 async fn a_stream_cut_inside_a_transaction_loses_nothing() {
     let stack = stack_on(&Mysql::dedicated().start().await).await;
     let db = &stack.db;

@@ -146,6 +146,75 @@ async fn purge_passes_over_rows_and_parents_that_the_application_holds() {
 }
 
 #[tokio::test]
+async fn purge_passes_over_rows_whose_index_entries_the_application_holds() {
+    let stack = stack().await;
+    let member = stack.db.row(add_old(&stack.db, Status::Sent, 5).await[0]).await.receiver_id;
+    add_old(&stack.db, Status::Failed, 3).await;
+    let mut application = stack.db.conn().await;
+
+    for (index, condition) in [
+        ("idx_push_outbox_purge", "delivery_status = 'SENT'"),
+        ("idx_push_outbox_delivery", "delivery_status = 'SENT'"),
+        ("fk_push_outbox_receiver", &format!("receiver_id = {member}")),
+    ] {
+        // As a DELETE along that index, between its lock on an entry and its lock on the row.
+        let halfway = format!(
+            "BEGIN; SELECT 1 FROM notification_push_outbox FORCE INDEX ({index}) WHERE {condition} LOCK IN SHARE MODE"
+        );
+        application.query_drop(halfway).await.unwrap();
+
+        let output = stack.relay().output(&["purge"]).await;
+
+        assert_eq!(output.code, Some(4), "{index}: {output:?}");
+        assert_eq!((stack.db.count(Status::Sent).await, stack.db.count(Status::Failed).await), (5, 0));
+        application.query_drop("ROLLBACK").await.unwrap();
+    }
+}
+
+#[tokio::test]
+async fn the_applications_own_clean_up_is_never_the_victim_of_a_purge() {
+    let stack = stack().await;
+    let relay = stack.relay().set("retention.max_batches", 0);
+    let mut application = stack.db.conn().await;
+    // Smaller than the purge's batch, so that it is the one that a deadlock would end.
+    let clean_up = "DELETE FROM notification_push_outbox WHERE delivery_status = 'SENT' \
+                    AND created_at < NOW() - INTERVAL 7 DAY ORDER BY created_at LIMIT 5";
+
+    for _ in 0..3 {
+        add_old(&stack.db, Status::Sent, 5000).await;
+        let is_over = Cell::new(false);
+        let purge = async {
+            let output = relay.output(&["purge"]).await;
+            is_over.set(true);
+            output
+        };
+        let clean = async {
+            while !is_over.get() {
+                application.query_drop(clean_up).await.expect("no deadlock");
+            }
+        };
+        let (output, ()) = tokio::join!(purge, clean);
+        assert!(matches!(output.code, Some(0 | 4)), "{output:?}");
+    }
+}
+
+#[tokio::test]
+async fn an_old_row_that_has_just_expired_or_failed_is_kept_from_then() {
+    let stack = stack().await;
+    let ids = add_old(&stack.db, Status::Pending, 2).await;
+    stack.relay().output(&["cancel", &ids[0].to_string()]).await.expect_success();
+    let _relay = stack.relay().start().await;
+    stack.db.wait_for_status(ids[1], Status::Expired).await;
+
+    stack.relay().output(&["purge"]).await.expect_success();
+    assert_eq!(stack.db.rows().await.len(), 2);
+
+    stack.db.execute("UPDATE notification_push_outbox SET updated_at = updated_at - INTERVAL 31 DAY").await;
+    stack.relay().output(&["purge"]).await.expect_success();
+    assert_eq!(stack.db.rows().await, []);
+}
+
+#[tokio::test]
 async fn a_cascading_delete_that_races_the_purge_is_never_its_victim() {
     let stack = stack().await;
     let relay = stack.relay().set("retention.max_batches", 0);

@@ -8,6 +8,7 @@ use mysql_async::{Conn, prelude::Queryable};
 use testkit::{Mysql, Proxy, Push, Relay, RelayCommand, Reply, Stack, Status, TestCertificate, eventually, seoul_now};
 
 use crate::{
+    outbox::Outbox,
     probes::*,
     support::{stack, stack_on},
 };
@@ -286,7 +287,7 @@ async fn huge_and_exotic_rows_of_other_tables_do_not_disturb_the_stream() {
     let relay = without_polling(&stack).start().await;
 
     let others = "CREATE TABLE other (span TIME(3), place POINT, document JSON, bytes LONGBLOB); \
-        INSERT INTO other VALUES ('-00:00:01.5', POINT(1, 2), '[1]', REPEAT('x', 20000000)); \
+        INSERT INTO other VALUES ('-00:00:01.5', POINT(1, 2), '[1]', REPEAT('x', 10000000)); \
         CREATE DATABASE elsewhere; \
         CREATE TABLE elsewhere.notification_push_outbox (span TIME); \
         INSERT INTO elsewhere.notification_push_outbox VALUES ('-838:00:00')";
@@ -294,6 +295,32 @@ async fn huge_and_exotic_rows_of_other_tables_do_not_disturb_the_stream() {
 
     assert_fast_path(&relay, &stack.db, member).await;
     assert_eq!(connects(&relay), 1);
+}
+
+#[tokio::test]
+async fn the_stream_starts_again_past_an_event_that_is_too_large_and_misses_no_row() {
+    let outbox = Outbox::on(&Mysql::dedicated().flag("--max-allowed-packet=64M").start().await).await;
+    let db = &outbox.db;
+    db.execute("CREATE TABLE other (bytes LONGBLOB); ALTER TABLE outbox MODIFY payload LONGTEXT NOT NULL").await;
+    let relay = outbox.relay_without_polls().set("message.max_bytes", 30_000_000).start().await;
+    let beside = "BEGIN; INSERT INTO other VALUES (REPEAT('x', 20000000)); INSERT INTO outbox SET payload = 1; COMMIT";
+    let mut writes = vec![beside.to_owned()];
+    if !db.server().is_mariadb() {
+        writes.push(format!("SET binlog_transaction_compression = ON; {beside}"));
+    }
+    writes.push("INSERT INTO outbox SET payload = REPEAT('1', 20000000)".to_owned());
+    let restarts = || relay.logs().matches("too large to read").count();
+
+    for (count, write) in (1..).zip(writes) {
+        relay.wait_for_metric("binlog_connected", &[], 1.0).await;
+        let before = restarts();
+
+        db.conn().await.query_drop(write).await.unwrap();
+
+        outbox.wait_for_count("status = 'SENT' AND updated_at < created_at + INTERVAL 50 SECOND", count).await;
+        assert!(restarts() > before, "write {count}");
+    }
+    assert_eq!(outbox.hook.requests().last().unwrap().body.len(), 20_000_000);
 }
 
 #[tokio::test]
@@ -362,7 +389,7 @@ async fn each_tls_mode_is_honoured_for_sql_and_binlog_or_refused() {
         ("ssl-mode=DISABLED", "cannot log in"),
         ("ssl-mode=VERIFY_IDENTITY", "TLS to MySQL failed"),
         (&verify(&stranger), "TLS to MySQL failed"),
-        ("ssl-mode=VERIFY_CA", "cannot be honoured"),
+        ("ssl-mode=VERIFY_CA", "add ssl-ca"),
         (&ignored_ca, "would ignore ssl-ca"),
         ("ssl-mode=STRICT", "unknown ssl-mode"),
     ] {

@@ -3,6 +3,7 @@
 mod destinations;
 mod findings;
 mod messages;
+mod overdue;
 mod server;
 mod table;
 mod zone;
@@ -56,6 +57,7 @@ async fn check_database(config: &Config, parts: Option<&Parts>, findings: &mut F
     zone::check(&store, config, &rows, findings).await;
 
     let store = messages::check_statements(pool, &server.account, config, findings).await.ok_or("the load query")?;
+    overdue::check(&store, config, findings).await;
     messages::check_rows(&store, config, parts.ok_or("the templates")?, &rows, findings).await;
     Ok(())
 }

@@ -10,7 +10,7 @@ use crate::{
     config::Config,
     store::{
         Error, Pool,
-        checkup::{Server, Tls, is_denial},
+        checkup::{Role, Server, Tls, is_denial},
     },
 };
 
@@ -18,7 +18,7 @@ const MOST_SKEW: TimeDelta = TimeDelta::seconds(5);
 const POLLER_ALONE: &str = "new rows wait up to poller.interval";
 
 pub async fn connect(pool: &Arc<Pool>, config: &Config, findings: &mut Findings) -> Option<Server> {
-    let error = match pool.describe_server().await {
+    let error = match pool.describe_server(&config.outbox.table).await {
         Ok(server) => return Some(server),
         Err(error) => error,
     };
@@ -29,7 +29,14 @@ pub async fn connect(pool: &Arc<Pool>, config: &Config, findings: &mut Findings)
         ),
         Error::Refused { code: 1049, .. } => "check the database's name in database.url".to_owned(),
         Error::Refused { .. } => "check the user, the password and ssl-mode in database.url".to_owned(),
-        Error::Unfit(_) => return findings.explained("tls", Err(error)),
+        Error::Tls { problem, fix } => {
+            findings.fail("tls", problem, fix);
+            return None;
+        }
+        Error::Login { problem, fix } => {
+            findings.fail("connection", problem, fix);
+            return None;
+        }
         _ => "check the host and the port in database.url, and that MySQL runs and lets this host in".to_owned(),
     };
     findings.fail("connection", error, fix);
@@ -42,9 +49,11 @@ pub async fn check(pool: &Arc<Pool>, server: &Server, config: &Config, findings:
         findings.fail("connection", format!("{who}, which is read-only"), "point database.url at the primary");
     } else {
         findings.ok("connection", who);
+        check_role(server, config, findings);
     }
     match server.tls {
         Tls::Verified => findings.ok("tls", "encrypted, and the server's certificate is verified"),
+        Tls::VerifiedCa => findings.ok("tls", "encrypted, and the server's certificate comes from ssl-ca"),
         Tls::Unverified => findings.ok("tls", "encrypted; ssl-mode=VERIFY_IDENTITY would also verify the server"),
         Tls::NoneOnLoopback => findings.ok("tls", "none, on a loopback address"),
         Tls::None => findings.warn(
@@ -62,6 +71,26 @@ pub async fn check(pool: &Arc<Pool>, server: &Server, config: &Config, findings:
         findings.warn("binlog", format!("the server's binlog is off, so {POLLER_ALONE}"), fix);
     } else {
         check_stream(pool, server, findings).await;
+    }
+}
+
+fn check_role(server: &Server, config: &Config, findings: &mut Findings) {
+    const CHECK: &str = "replication";
+    match &server.role {
+        _ if config.database.allow_replica => findings.skip(CHECK, "database.allow_replica is true"),
+        Role::Primary => {}
+        Role::Replica { primary } => findings.fail(
+            CHECK,
+            format!(
+                "the server is a running replica of {primary}, so a relay here would send that server's rows again"
+            ),
+            "point database.url at the primary or, if the outbox's rows are written on this server, \
+             set database.allow_replica = true",
+        ),
+        Role::Unknown => {
+            let grant = server.account.grant_on(server.monitor_privilege, "*.*");
+            findings.skip(CHECK, format!("the user may not see whether the server is a replica; that needs: {grant}"));
+        }
     }
 }
 

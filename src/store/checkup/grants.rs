@@ -30,7 +30,7 @@ impl Account {
         self.grant_on("REPLICATION SLAVE, REPLICATION CLIENT", "*.*")
     }
 
-    fn grant_on(&self, privileges: &str, object: &str) -> String {
+    pub fn grant_on(&self, privileges: &str, object: &str) -> String {
         format!("GRANT {privileges} ON {object} TO {};", self.name)
     }
 

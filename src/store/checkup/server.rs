@@ -5,7 +5,7 @@ use std::{sync::Arc, time::Duration};
 use futures_util::StreamExt;
 
 use super::Account;
-use crate::store::{Error, Pool, Result, address::is_loopback, binlog::stream_request};
+use crate::store::{Error, Pool, Result, binlog::stream_request, replica::Role, tls::is_loopback};
 
 const FIRST_EVENT_TIMEOUT: Duration = Duration::from_secs(5);
 
@@ -13,6 +13,9 @@ pub struct Server {
     pub version: String,
     pub account: Account,
     pub is_read_only: bool,
+    pub role: Role,
+    /// What the user needs to see the role.
+    pub monitor_privilege: &'static str,
     pub tls: Tls,
     /// `None` if the binlog is off.
     pub binlog_format: Option<String>,
@@ -22,13 +25,15 @@ pub struct Server {
 
 pub enum Tls {
     Verified,
+    /// The certificate's authority, but not its name.
+    VerifiedCa,
     Unverified,
     NoneOnLoopback,
     None,
 }
 
 impl Pool {
-    pub async fn describe_server(self: &Arc<Self>) -> Result<Server> {
+    pub async fn describe_server(self: &Arc<Self>, table: &str) -> Result<Server> {
         let mut session = self.session().await?;
         let mut cipher = session.row("SHOW SESSION STATUS LIKE 'Ssl_cipher'").await?;
         let (_name, cipher) = (cipher.text(), cipher.text());
@@ -36,18 +41,21 @@ impl Pool {
         let host = options.ip_or_hostname();
         let tls = match options.ssl_opts().filter(|_| cipher.is_some_and(|cipher| !cipher.is_empty())) {
             Some(tls) if tls.accept_invalid_certs() => Tls::Unverified,
+            Some(tls) if tls.skip_domain_validation() => Tls::VerifiedCa,
             Some(_) => Tls::Verified,
             None if is_loopback(host) => Tls::NoneOnLoopback,
             None => Tls::None,
         };
 
-        let sql = "SELECT VERSION(), CURRENT_USER(), @@read_only OR @@innodb_read_only, \
+        let sql = "SELECT VERSION(), CURRENT_USER(), @@read_only, @@innodb_read_only, \
                    IF(@@log_bin, @@GLOBAL.binlog_format, NULL)";
         let mut cells = session.row(sql).await?;
         Ok(Server {
             version: cells.text().unwrap_or_default(),
             account: Account::new(&cells.text().unwrap_or_default(), self.address.database()),
-            is_read_only: cells.flag(),
+            is_read_only: [cells.is_on(), cells.is_on()].contains(&true),
+            role: session.role(self.address.database(), table).await?,
+            monitor_privilege: if session.is_mariadb() { "SLAVE MONITOR" } else { "REPLICATION CLIENT" },
             tls,
             binlog_format: cells.text(),
             log_rows: match session.is_mysql_since((8, 0, 0)) {

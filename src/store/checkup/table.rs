@@ -21,7 +21,7 @@ impl Store {
         self.sample(&format!("{} WHERE {} LIMIT {limit}", table.by_due_time(), table.is(Status::Pending))).await
     }
 
-    async fn sample(&self, rows: &str) -> Result<Vec<Row>> {
+    pub(super) async fn sample(&self, rows: &str) -> Result<Vec<Row>> {
         let table = self.table();
         let found = self.pool.session().await?.rows(&format!("SELECT {} FROM {rows}", table.row_columns())).await?;
         found.into_iter().map(|mut cells| table.read_found(&mut cells, self.now())).collect()

@@ -53,7 +53,7 @@ impl TestCertificate {
         Ok(())
     }
 
-    pub(super) fn acceptor(&self) -> anyhow::Result<TlsAcceptor> {
+    pub(crate) fn acceptor(&self) -> anyhow::Result<TlsAcceptor> {
         let chain = vec![CertificateDer::from_pem_file(self.certificate_file())?];
         let key = PrivateKeyDer::from_pem_file(self.key_file())?;
         let provider = Arc::new(aws_lc_rs::default_provider());

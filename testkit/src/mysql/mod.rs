@@ -2,9 +2,12 @@
 
 mod binary;
 mod database;
+mod fake_login;
 mod launcher;
+mod replication;
 mod server;
 mod source;
 
 pub use database::Database;
+pub use fake_login::FakeLogin;
 pub use server::{Mysql, MysqlBuilder};

@@ -11,17 +11,17 @@ use super::{
     tables::{Fixture, LAYOUTS},
 };
 use crate::{
-    outbox::transfers,
+    outbox::{Outbox, transfers},
     support::{locking, outbox_row, stack, stack_on},
 };
 
 #[derive(Debug)]
-struct Report {
+pub struct Report {
     code: i32,
     checks: Vec<Value>,
 }
 
-async fn doctor(relay: &RelayCommand) -> Report {
+pub async fn doctor(relay: &RelayCommand) -> Report {
     let output = run(relay, "doctor --json").await;
     assert!(!(output.stdout.clone() + &output.stderr).contains(Database::PASSWORD));
     Report { code: output.code.unwrap(), checks: output.json()["checks"].as_array().unwrap().clone() }
@@ -30,7 +30,7 @@ async fn doctor(relay: &RelayCommand) -> Report {
 impl Report {
     /// The fix of the finding at that level whose detail holds `text`.
     #[track_caller]
-    fn finds(&self, level: &str, check: &str, text: &str) -> &str {
+    pub fn finds(&self, level: &str, check: &str, text: &str) -> &str {
         let is_it = |finding: &&Value| {
             finding["level"] == level && finding["check"] == check && finding["detail"].as_str().unwrap().contains(text)
         };
@@ -41,7 +41,7 @@ impl Report {
     }
 
     #[track_caller]
-    fn assert_clean(&self) {
+    pub fn assert_clean(&self) {
         assert_eq!(self.code, 0, "{self:#?}");
     }
 
@@ -68,7 +68,7 @@ async fn the_rental_set_up_passes_with_its_own_grants_and_nothing_changes_or_wai
     report.assert_clean();
     let passed: Vec<_> = report.checks.iter().filter(|one| one["level"] == "ok").map(|one| &one["check"]).collect();
     let expected = "connection,tls,clock,binlog format,binlog,grants,table,purge,purge index,time zone,load query,\
-                    clear token,templates,destination fcm";
+                    clear token,ttl,retention,templates,destination fcm";
     assert_eq!(passed, expected.split(',').collect::<Vec<_>>());
     assert_eq!(stack.db.rows().await, before);
     assert_eq!((stack.fcm.validations().len(), stack.fcm.requests().len()), (1, 0));
@@ -172,7 +172,7 @@ async fn a_wrong_zone_shows_in_rows_that_were_written_with_no_relay_running() {
 
     // Rows that are merely old are no sign.
     stack.db.execute("DELETE FROM notification_push_outbox").await;
-    stack.db.commit(push.clone().aged(Duration::from_secs(9 * 3600 + 420))).await;
+    stack.db.commit(push.clone().aged(Duration::from_secs(9 * 3600 + 420)).status(Status::Sent)).await;
     with_zone("Asia/Seoul").await.assert_clean();
     stack.db.commit(push.clone().created_at(seoul_now() + TimeDelta::minutes(7))).await;
     with_zone("Asia/Seoul").await.finds("error", "time zone", "in the future");
@@ -236,4 +236,44 @@ async fn with_acks_it_needs_their_table_and_grants() {
     assert!(report.finds("error", "receipts", "INSERT").starts_with("GRANT"));
     report.paste_fixes(&outbox.db).await;
     doctor(&relay).await.assert_clean();
+}
+
+#[tokio::test]
+async fn it_counts_the_rows_that_a_start_will_expire_or_delete() {
+    const MINUTE: Duration = Duration::from_secs(60);
+    let stack = stack().await;
+    let member = stack.db.add_member("token").await;
+    let rows = |count, status, age| Push::to_all(&vec![member; count]).status(status).aged(age);
+    let (month, day) = (MINUTE * 60 * 24 * 31, MINUTE * 60 * 24);
+    let ended = [rows(4, Status::Sent, month), rows(2, Status::Failed, month), rows(9, Status::Failed, day * 8)];
+    stack.db.commit_all(&ended).await;
+    // A relay that runs is about to expire the second.
+    let pending = [rows(1, Status::Pending, MINUTE), rows(1, Status::Pending, MINUTE * 10 + MINUTE / 60)];
+    stack.db.commit_all(&pending).await;
+    stack.db.commit(Push::to(member)).await;
+
+    let healthy = doctor(&stack.relay()).await;
+    healthy.assert_clean();
+    healthy.finds("ok", "retention", "a start will delete 6 rows");
+    healthy.finds("ok", "ttl", "expire 1 row now");
+
+    stack.db.commit_all(&[rows(300, Status::Pending, day), Push::to(member)]).await;
+    doctor(&stack.relay()).await.finds("warning", "ttl", "expire 301 rows");
+    doctor(&stack.relay().set("retry.ttl", "2d")).await.finds("ok", "ttl", "expire 0 rows");
+}
+
+#[tokio::test]
+async fn it_counts_expiring_rows_by_their_own_times_and_their_kinds() {
+    let outbox = Outbox::new().await;
+    let (ago, ahead) = ("NOW() - INTERVAL 1 DAY", "NOW() + INTERVAL 1 DAY");
+    for row in ["kind = 'CODE'", "kind = 'NEWS'", &format!("kind = 'CODE', expires_at = {ahead}")] {
+        outbox.insert(&format!("payload = '{{}}', created_at = {ago}, {row}")).await;
+    }
+    outbox.insert(&format!("payload = '{{}}', kind = 'CODE', created_at = {ago}, deliver_at = {ahead}")).await;
+    doctor(&outbox.relay()).await.assert_clean();
+
+    doctor(&outbox.relay().set("retry.kinds.CODE.ttl", "5m")).await.finds("warning", "ttl", "expire 1 row ");
+    doctor(&outbox.relay().set("retry.ttl", "5m")).await.finds("warning", "ttl", "expire 2 rows");
+    outbox.insert(&format!("payload = '{{}}', expires_at = {ago}")).await;
+    doctor(&outbox.relay()).await.finds("warning", "ttl", "expire 1 row ");
 }

@@ -1,6 +1,6 @@
 //! The operator's commands.
 
-mod doctor;
+pub mod doctor;
 mod init;
 mod mending;
 mod preview;
