@@ -6,13 +6,14 @@ use std::time::{Duration, Instant};
 const GRACE: Duration = Duration::from_secs(6);
 /// Connections that keep failing must not keep lapsed rows waiting for ever.
 const BETWEEN_GRACES: Duration = Duration::from_secs(3);
-/// A write check that takes longer is waiting for a lock on the table or the server.
-const LONGEST_CHECK: Duration = Duration::from_secs(1);
+/// The write check runs once a second. If none passes for this long, it waits for a lock, or this process was frozen.
+const LONGEST_GAP: Duration = Duration::from_secs(2);
 
 #[derive(Default)]
 pub(super) struct Grace {
     has_failed: bool,
-    checking_since: Option<Instant>,
+    /// When the last check passed, or else the first began.
+    checked_at: Option<Instant>,
     began_at: Option<Instant>,
 }
 
@@ -22,14 +23,14 @@ impl Grace {
     }
 
     pub fn check_began(&mut self, now: Instant) {
-        self.checking_since = Some(now);
+        self.checked_at.get_or_insert(now);
     }
 
     pub fn check_passed(&mut self, now: Instant) {
         if self.is_due(now) {
             self.began_at = Some(now);
         }
-        (self.has_failed, self.checking_since) = (false, None);
+        (self.has_failed, self.checked_at) = (false, Some(now));
     }
 
     /// Also before the check has passed, because a claim that waited for the same lock may be served first.
@@ -38,7 +39,7 @@ impl Grace {
     }
 
     fn is_due(&self, now: Instant) -> bool {
-        let is_stalled = self.has_failed || self.checking_since.is_some_and(|since| now - since > LONGEST_CHECK);
+        let is_stalled = self.has_failed || self.checked_at.is_some_and(|at| now - at > LONGEST_GAP);
         is_stalled && self.began_at.is_none_or(|at| now - at > GRACE + BETWEEN_GRACES)
     }
 }
@@ -61,7 +62,7 @@ mod tests {
 
         grace.check_began(at(1));
         assert!(grace.is_on(at(4)));
-        grace.check_passed(at(4));
+        (4..=9).for_each(|second| grace.check_passed(at(second)));
         assert_eq!([9, 10].map(|second| grace.is_on(at(second))), [true, false]);
     }
 
