@@ -80,7 +80,7 @@ groups:
           summary: The destination refuses a relay's credentials or URL.
           runbook: docs/runbook.md#outboxrelaycredentialsfailing
 
-      # A pause takes five failing recipients, which a quiet outbox needs an hour for. Its checks tell sooner.
+      # A pause takes two failing rows, which a quiet outbox may need an hour for. Its checks tell sooner.
       - alert: OutboxRelayDestinationDown
         expr: |
           (

@@ -140,7 +140,12 @@ impl Store {
             };
             loaded.insert(id, entry);
         };
-        self.pool.session().await?.reading().each_row(&self.statements.load.replace(IDS, &id_list(ids)), add).await?;
+        self.pool
+            .session()
+            .await?
+            .surviving_refusals()
+            .each_row(&self.statements.load.replace(IDS, &id_list(ids)), add)
+            .await?;
         Ok(loaded)
     }
 

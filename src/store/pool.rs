@@ -178,7 +178,7 @@ impl Pool {
     /// Runs a statement that waits whenever a write would, so that the grace runs from the end of such a time.
     pub(super) async fn check_writes(self: &Arc<Self>, sql: &str) {
         self.state.lock().grace.check_began(Instant::now());
-        let result = async { self.session().await?.reading().execute(sql).await }.await;
+        let result = async { self.session().await?.surviving_refusals().execute(sql).await }.await;
         let mut state = self.state.lock();
         state.is_table_read_only = matches!(result, Err(Error::ReadOnly));
         if !result.is_err_and(|error| error.is_temporary()) {
@@ -217,7 +217,7 @@ impl Pool {
             origin,
             is_pooled: true,
             in_transaction: false,
-            reads_only: false,
+            survives_refusal: false,
             last_used: Instant::now(),
         }
     }
@@ -259,7 +259,7 @@ pub(super) struct Session {
     pub origin: Origin,
     is_pooled: bool,
     in_transaction: bool,
-    reads_only: bool,
+    survives_refusal: bool,
     /// When the last statement began. The server has been counting towards its `wait_timeout` for no longer.
     last_used: Instant,
 }
@@ -271,9 +271,9 @@ impl Session {
         self
     }
 
-    /// For a plain SELECT, whose refusal leaves nothing behind on the connection.
-    pub fn reading(mut self) -> Self {
-        self.reads_only = true;
+    /// Keeps the connection after a refusal: for a SELECT, or for a caller that undoes what came before it.
+    pub fn surviving_refusals(mut self) -> Self {
+        self.survives_refusal = true;
         self
     }
 
@@ -288,7 +288,7 @@ impl Session {
             result.drop_result().await
         };
         let result = self.pool.within(self.timeout, work).await;
-        if result.is_ok() || (self.reads_only && matches!(result, Err(Error::Refused { .. }))) {
+        if result.is_ok() || (self.survives_refusal && matches!(result, Err(Error::Refused { .. }))) {
             self.conn = Some(conn);
         }
         result
@@ -296,9 +296,9 @@ impl Session {
 
     /// The rows of a SHOW statement, or `None` if the server refuses it.
     pub async fn show(&mut self, sql: &str) -> Result<Option<Vec<Row>>> {
-        let (mut rows, reads_only) = (Vec::new(), std::mem::replace(&mut self.reads_only, true));
+        let (mut rows, survives_refusal) = (Vec::new(), std::mem::replace(&mut self.survives_refusal, true));
         let result = self.each_row(sql, |row| rows.push(row)).await;
-        self.reads_only = reads_only;
+        self.survives_refusal = survives_refusal;
         match result {
             Err(Error::Refused { .. }) => Ok(None),
             result => result.map(|()| Some(rows)),

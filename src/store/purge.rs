@@ -84,14 +84,10 @@ impl Store {
     /// The rows of an ended status that are older than `kept_for`.
     pub fn past_retention(&self, status: Status, kept_for: Duration) -> Walk {
         let (table, before) = (self.table(), self.now() - kept_for);
-        let mut condition = table.matches(status, &Filter { before: Some(before), ..Filter::default() });
-        // On such a table a replay moves neither `created_at` nor a `deliver_at`.
-        let replay_keeps_age = table.expires_at.is_some() && table.deliver_at.is_none();
-        // A row that was not delivered is kept from its end, so that there is time to look at it and replay it.
-        if status != Status::Sent || replay_keeps_age {
-            let updated_at = &table.updated_at;
-            condition += &format!(" AND ({updated_at} IS NULL OR {updated_at} < {})", updated_at.literal(before));
-        }
+        let (old, updated_at) = (Filter { before: Some(before), ..Filter::default() }, &table.updated_at);
+        // A row is kept from its end, which may come long after its creation, so that there is time to look at it.
+        let has_ended = format!("({updated_at} IS NULL OR {updated_at} < {})", updated_at.literal(before));
+        let condition = format!("{} AND {has_ended}", table.matches(status, &old));
         Walk::new(status, condition, table.purge_index.clone())
     }
 

@@ -47,7 +47,7 @@ impl Table {
 
     /// Makes the writes, commits and runs `afterwards`: in one round trip, unless the table refuses a write.
     pub async fn commit(&self, session: Session, writes: &[RowWrite<'_>], afterwards: &str) -> Result<Refusals> {
-        let mut session = session.reading();
+        let mut session = session.surviving_refusals();
         let mut refusals = Refusals::default();
         let updates = if writes.is_empty() { String::new() } else { self.revocable_updates(writes) };
         match session.commit_then(&updates, afterwards).await {
