@@ -41,8 +41,8 @@ impl Newness {
     pub fn shift(self, row: &Row, now: Time) -> Option<TimeDelta> {
         let due_at = row.next_retry_at.unwrap_or(row.created_at);
         let written = match self {
-            Self::CommittedAt(time) => time..=time,
             _ if row.state != RowState::New => return None,
+            Self::CommittedAt(time) => time..=time,
             Self::Polled { polled_at, earliest_due, latest_due }
                 if due_at <= polled_at && !(earliest_due..=latest_due).contains(&due_at) =>
             {

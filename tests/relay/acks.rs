@@ -52,8 +52,8 @@ impl Setting {
 
     /// Sent rows `days` old, of which those that meet `confirmed` took `id` milliseconds to the device.
     async fn add_history(&self, count: usize, days: u32, confirmed: &str) {
-        let values = format!("'{{}}', 'SENT', NOW() - INTERVAL {days} DAY");
-        self.outbox.insert_many(count, "payload, status, created_at", &values).await;
+        let values = format!("'{{}}', 'SENT', NOW() - INTERVAL {days} DAY, NOW() - INTERVAL {days} DAY");
+        self.outbox.insert_many(count, "payload, status, created_at, updated_at", &values).await;
         let receipts = format!(
             "INSERT IGNORE INTO outbox_receipts \
              SELECT 'outbox', id, created_at, created_at + INTERVAL id * 1000 MICROSECOND FROM outbox WHERE {confirmed}"

@@ -196,7 +196,7 @@ async fn a_killed_relays_row_goes_again_when_its_lease_ends_even_if_out_of_tries
 
     let leased = stack.db.rows().await;
     stack.fcm.always(Reply::ok());
-    stack.fcm.always_reply_to("token-3", Reply::unavailable());
+    stack.fcm.always_reply_to("token-3", Reply::third_party_auth_error());
     let _relay = command.start().await;
     let endings = [Status::Sent, Status::Sent, Status::Failed];
     for ((id, leased), ending) in ids.into_iter().zip(leased).zip(endings) {

@@ -14,12 +14,14 @@ async fn assert_nothing_is_doubled(lock: &str, beyond: Duration) {
     let members = db.add_members(200).await;
     let command = stack.relay().set("dispatch.timeout", "8s").set("dispatch.lease", "10s");
     let sender = command.start().await;
-    let replies = Gate::closed();
+    warm_up(&stack, &sender, 240).await;
+    let (replies, before) = (Gate::closed(), stack.fcm.request_count());
     stack.fcm.always(Reply::ok().held_by(&replies));
     let ids = db.bulk_insert(200, |n| due_push(members[n])).await;
-    stack.fcm.wait_for_requests(ids.len()).await;
+    stack.fcm.wait_for_requests(before + ids.len()).await;
     let _other = command.start().await;
-    let lease_end = db.rows().await.iter().map(|row| row.next_retry_at).max().unwrap();
+    let lease_end =
+        db.rows_where("delivery_status = 'PENDING'").await.iter().map(|row| row.next_retry_at).max().unwrap();
 
     let mut dump = db.conn().await;
     dump.query_drop(lock).await.unwrap();
