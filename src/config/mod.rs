@@ -323,6 +323,8 @@ impl Config {
 pub struct Dispatch {
     pub destination: Option<String>,
     pub timeout: Span,
+    /// Absent, each destination has its own default.
+    pub hold: Option<Span>,
     pub lease: Span,
     pub rate_limit: u32,
     pub max_in_flight: NonZeroUsize,
@@ -335,6 +337,7 @@ impl Default for Dispatch {
         Self {
             destination: None,
             timeout: Span::seconds::<15>(),
+            hold: None,
             lease: Span::seconds::<45>(),
             rate_limit: 10_000,
             max_in_flight: const { NonZeroUsize::new(1500).unwrap() },

@@ -1,9 +1,13 @@
 //! What the keys must satisfy together.
 
+use std::time::Duration;
+
 use anyhow::ensure;
 
 use super::{Columns, Config};
 use crate::row::Status;
+
+const LONGEST_HOLD: Duration = Duration::from_secs(1);
 
 pub fn check(config: &Config) -> anyhow::Result<()> {
     spans(config)?;
@@ -45,6 +49,10 @@ fn spans(config: &Config) -> anyhow::Result<()> {
     for (key, span) in positive {
         ensure!(!span.is_zero(), "{key} must be longer than 0");
     }
+    ensure!(
+        dispatch.hold.is_none_or(|hold| *hold <= LONGEST_HOLD && hold < dispatch.lease),
+        "dispatch.hold must be 1s or less, and less than dispatch.lease: the application's updates of a row wait for that long"
+    );
     ensure!(
         dispatch.lease > dispatch.timeout,
         "dispatch.lease ({}) must exceed dispatch.timeout ({}), or a row could be claimed again while it is being sent",

@@ -5,7 +5,10 @@ mod http;
 mod stdout;
 mod webhook;
 
-use std::{sync::Arc, time::Instant};
+use std::{
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 use futures_util::future::BoxFuture;
 
@@ -32,6 +35,11 @@ pub trait Destination: Send + Sync {
     /// Whether a template's field of this name would fail every message.
     fn refuses_field(&self, _name: &str, _has_receipt: bool) -> bool {
         false
+    }
+
+    /// How long a claim's transaction waits for replies, unless `dispatch.hold` says.
+    fn default_hold(&self) -> Duration {
+        Duration::from_millis(50)
     }
 
     fn request(&self, message: Message<'_>) -> Result<Request, Failure>;

@@ -2,40 +2,34 @@
 
 use std::{sync::Arc, time::Instant};
 
-use super::{Dispatcher, Finished, Permits, load::LoadedRow};
+use super::{Dispatcher, Hold, Permits, load::LoadedRow};
 use crate::{
     destination::{Request, in_time},
     policy::{Judgement, RowHistory},
-    row::{Cause, Failure, Fault, Outcome, Policy, Time, after_attempt, between},
+    row::{Cause, Failure, Fault, Outcome, Policy, Settlement, Time, after_attempt, between},
     store::Claimed,
 };
 
-pub(super) struct Attempt {
-    pub dispatcher: Arc<Dispatcher>,
-    pub claimed: Claimed,
+pub(super) struct Attempt<'a> {
+    pub dispatcher: &'a Arc<Dispatcher>,
+    pub hold: &'a Hold,
+    pub claimed: &'a Claimed,
     pub committed_at: Option<Time>,
-    pub permit: Permits,
+    pub permit: &'a mut Permits,
     /// When the request ended. A retry's wait runs from here, however long the verdict then takes.
     pub answered_at: Option<Time>,
 }
 
-impl Attempt {
-    pub async fn run(mut self, loaded: Result<LoadedRow, Failure>) {
-        let context = self.dispatcher.context.clone();
-        let policies = &context.store.rules.policies;
+impl Attempt<'_> {
+    pub async fn run(mut self, loaded: Result<LoadedRow, Failure>) -> Settlement {
+        let policies = &self.dispatcher.context.store.rules.policies;
         let policy = loaded.as_ref().map_or(&policies.unloaded, |loaded| policies.of(loaded.source.kind()));
         let outcome = match loaded {
             Ok(loaded) => self.deliver(loaded, policy).await,
             Err(failure) => Err(failure),
         };
         let now = self.answered_at.unwrap_or_else(|| self.claimed.now());
-        let settlement = after_attempt(&self.claimed.row, &outcome, policy, now, fastrand::f64());
-
-        let Self { dispatcher, claimed, committed_at, permit, .. } = self;
-        // The permit is held until the result is queued, so a settler that falls behind slows the claims.
-        let finished = Finished { dispatcher, claimed, settlement, committed_at, was_refused: false };
-        let _ = context.results.send(finished).await;
-        drop(permit);
+        after_attempt(&self.claimed.row, &outcome, policy, now, fastrand::f64())
     }
 
     async fn deliver(&mut self, LoadedRow { source, _reservation }: LoadedRow, policy: &Policy) -> Outcome {
@@ -61,10 +55,13 @@ impl Attempt {
     }
 
     async fn send(&mut self, request: Request, policy: &Policy, expiry: Time) -> Outcome {
-        let Dispatcher { context, destination, metrics, limiter, .. } = &*self.dispatcher;
+        let Dispatcher { context, destination, metrics, limiter, pace, .. } = &**self.dispatcher;
         let not_started = |why| Cause::NotStarted.because(Fault::Nobody, why);
         if context.stopping.is_cancelled() {
             return Err(not_started("the relay was stopping"));
+        }
+        if !self.hold.protects_its_rows() {
+            return Err(not_started("the claim's transaction was lost"));
         }
         let last_start_in_lease = self.claimed.claimed_at() + (context.store.rules.lease - context.timeout);
         in_time(self.claimed.instant_of(last_start_in_lease.min(expiry)))?;
@@ -79,7 +76,9 @@ impl Attempt {
             Err(Cause::Timeout.because(Fault::Overload, format!("no reply within {timeout}")))
         });
         metrics.in_flight.dec();
-        metrics.request_duration.observe(started_at.elapsed().as_secs_f64());
+        let reply_time = started_at.elapsed();
+        metrics.request_duration.observe(reply_time.as_secs_f64());
+        pace.replied(reply_time);
         let now = *self.answered_at.insert(self.claimed.now());
 
         let fault = match limiter.finish(started, &outcome) {

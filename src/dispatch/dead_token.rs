@@ -11,7 +11,8 @@ use crate::{
     store,
 };
 
-const CONNECTIONS: usize = 4;
+/// One fewer than the pool has, so that loads and results go on.
+const CONNECTIONS: usize = 2;
 const MOST_POSTPONED: usize = 1000;
 /// The row's result waits for these tries, because the lock may be a new token being registered.
 const QUICK_TRIES: usize = 4;

@@ -129,6 +129,10 @@ impl Permits {
         self.grant.count
     }
 
+    pub fn is_for_probing(&self) -> bool {
+        self.grant.is_probe || self.grant.count == 0
+    }
+
     /// Splits off the permit for one request.
     pub fn take_one(&mut self) -> Self {
         let grant = Grant { count: self.grant.count.min(1), is_probe: std::mem::take(&mut self.grant.is_probe) };

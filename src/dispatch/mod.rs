@@ -5,11 +5,14 @@ mod attempt;
 mod credentials;
 mod dead_token;
 mod hints;
+mod hold;
 mod limiter;
 mod load;
 mod memory;
+mod pace;
 mod rate;
 mod report;
+mod run;
 mod settler;
 mod tasks;
 
@@ -31,15 +34,17 @@ pub use self::{
     alarm::Alarm,
     dead_token::TokenCleaner,
     hints::{Hint, Hints, Order},
+    hold::Holds,
     rate::Rate,
     settler::{Finished, settle_results},
     tasks::AttemptTasks,
 };
 use self::{
-    attempt::Attempt,
+    hold::{Hold, Unattempted},
     limiter::{Limiter, Permits},
-    load::LoadedRow,
     memory::MemoryBudget,
+    pace::Pace,
+    run::{Run, RunRow},
 };
 use crate::{
     config::Config,
@@ -47,16 +52,17 @@ use crate::{
     message::Composer,
     metrics::{DestinationMetrics, Metrics},
     policy::{FailurePolicy, Queue},
-    row::{Failure, Newness, OrderingKey, RowId, Time, between},
+    row::{Newness, OrderingKey, RowId, Time, between},
     store::{self, ClaimOutcome, Claimed, Cursor, Route, Selection, Store},
 };
 
 /// Rows that a poll looks at in a pause, for one to probe with and for those that have expired.
 const PAUSED_PAGE: usize = 500;
-/// Replies are read between groups of this many sends, so that a batch reuses the connections that they free.
-const STARTED_TOGETHER: usize = 16;
+/// Rows under a name that is not spelt as a destination's are found this much later at most.
+const ROUTES_LAST: Duration = Duration::from_secs(1);
 /// A backlog costs MySQL less in few large claims than in one for each handful of replies.
 const WAIT_PER_MISSING_PERMIT: Duration = Duration::from_micros(15);
+const FEW_PERMITS: usize = 64;
 
 /// What all destinations' dispatchers share.
 pub struct Context {
@@ -78,20 +84,7 @@ pub struct Context {
     /// Once cancelled, nothing more is claimed and no send starts.
     pub stopping: CancellationToken,
     pub attempts: AttemptTasks,
-}
-
-impl Context {
-    async fn start(self: Arc<Self>, attempts: Vec<(Attempt, Result<LoadedRow, Failure>)>) {
-        for (count, (attempt, source)) in (1..).zip(attempts) {
-            if source.is_ok() {
-                self.stopping.run_until_cancelled(self.rate.turn()).await;
-            }
-            self.attempts.spawn(attempt.run(source));
-            if count % STARTED_TOGETHER == 0 {
-                tokio::task::yield_now().await;
-            }
-        }
-    }
+    pub holds: Holds,
 }
 
 /// Statements that ran at the start, and that MySQL now refuses.
@@ -113,6 +106,7 @@ pub struct Dispatcher {
     destination: Arc<dyn Destination>,
     metrics: Arc<DestinationMetrics>,
     memory: Arc<MemoryBudget>,
+    pace: Pace,
     /// For each queue, held while a batch's sends are being started.
     starting: [Arc<tokio::sync::Mutex<()>>; 2],
 }
@@ -139,6 +133,10 @@ impl Dispatcher {
         Arc::new(Self {
             limiter: Limiter::new(&name, policy, alarm.clone(), metrics.clone()),
             memory: MemoryBudget::new(max_bytes, max_in_flight),
+            pace: Pace::new(
+                config.dispatch.hold.map_or(destination.default_hold(), |hold| *hold),
+                context.rate.batch(),
+            ),
             hints: Hints::default(),
             starting: Default::default(),
             context,
@@ -151,8 +149,10 @@ impl Dispatcher {
     }
 
     /// The routes that may have pending rows for this destination.
-    pub async fn routes(&self) -> store::Result<Vec<Route>> {
-        let mut routes = self.context.store.routes(&["", &self.name]).await?;
+    pub async fn routes(&self, must_be_fresh: bool) -> store::Result<Vec<Route>> {
+        let now = Instant::now();
+        let fresh_since = now.checked_sub(ROUTES_LAST).filter(|_| !must_be_fresh).unwrap_or(now);
+        let mut routes = self.context.store.routes(&["", &self.name], fresh_since).await?;
         routes.retain(|route| self.context.routing.owner(route.0.as_deref()) == self.index);
         Ok(routes)
     }
@@ -160,7 +160,7 @@ impl Dispatcher {
     /// Waits for permits for up to `wanted` rows. `None` once the relay is stopping.
     pub async fn permits(&self, queue: Queue, wanted: usize) -> Option<Permits> {
         let limit = self.limiter.ask(|policy, _| policy.concurrency_limit());
-        let wanted = wanted.min(self.context.rate.batch());
+        let wanted = wanted.min(self.context.rate.batch()).min(self.pace.most_runs());
         let permits = async {
             if queue == Queue::Hints {
                 // New rows never wait for memory. Those that do not fit are left to the poller.
@@ -169,7 +169,7 @@ impl Dispatcher {
             let wanted = wanted.min(self.memory.rows_that_fit().await);
             let permits = self.limiter.acquire(queue, wanted).await;
             let missing = wanted.min(limit).saturating_sub(permits.count());
-            if missing <= permits.count().max(STARTED_TOGETHER * 4) || self.limiter.next_probe().is_some() {
+            if missing <= permits.count().max(FEW_PERMITS) || self.limiter.next_probe().is_some() {
                 return permits;
             }
             drop(permits);
@@ -249,40 +249,59 @@ impl Dispatcher {
         newness: Newness,
         commits: &HashMap<&RowId, Time>,
     ) -> store::Result<ClaimOutcome> {
-        let newness = |id: &RowId| commits.get(id).copied().map_or(newness, Newness::CommittedAt);
-        let claim = self.context.store.claim(selection, permits.count(), newness).await?;
-        // The load runs while the commit waits for the disk.
-        let ids = claim.ids();
-        let (outcome, mut loaded) = tokio::join!(claim.commit(), self.load(&ids));
-        let mut outcome = outcome?;
+        let context = &self.context;
+        let commits_first = context.holds.writes_fail();
+        // A probe's claim locks a whole page of rows.
+        let limit = if commits_first || permits.is_for_probing() { Duration::ZERO } else { self.pace.hold() };
+        let mut held_rows = if limit.is_zero() { None } else { self.pace.reserve(permits.count()).await };
+        let (hold, mut turn) = context.join_hold(limit).await?;
 
-        let attempt = |claimed: Claimed| {
-            let (source, committed_at) = (loaded.take(&claimed.row.id), commits.get(&claimed.row.id).copied());
-            (
-                Attempt {
-                    dispatcher: self.clone(),
-                    claimed,
-                    committed_at,
-                    permit: permits.take_one(),
-                    answered_at: None,
-                },
-                source,
-            )
+        let newness = |id: &RowId| commits.get(id).copied().map_or(newness, Newness::CommittedAt);
+        let claimed = turn.claim(selection, self.pace.capacity(permits.count(), hold.time_left()), newness).await;
+        let mut outcome = match claimed {
+            Ok(outcome) => outcome,
+            Err(error) => return Err(hold.lose(turn, error)),
         };
-        let attempts = outcome.claimed.drain(..).map(attempt).collect();
+        self.pace.claimed(&outcome);
+        let claimed_runs = std::mem::take(&mut outcome.runs);
+        let mut add_run = |run: &Vec<Arc<Claimed>>| {
+            let share = held_rows.as_mut().and_then(|all| all.split(run.len().min(all.num_permits())));
+            hold.add_run(run[0].clone(), share)
+        };
+        let numbers: Vec<_> = claimed_runs.iter().map(&mut add_run).collect();
+        hold.add_unattempted(outcome.settled.iter().cloned().map(|(row, settlement)| Unattempted {
+            dispatcher: self.clone(),
+            committed_at: commits.get(&row.id).copied(),
+            row,
+            settlement,
+        }));
+        drop((turn, held_rows));
+        if commits_first {
+            hold.committed().await?;
+        }
+
+        // On a connection of its own, so that a slow query cannot stretch the hold.
+        let ids: Vec<_> = claimed_runs.iter().flatten().map(|claimed| claimed.row.id.clone()).collect();
+        let mut batch = self.load(&ids).await;
+        let mut run_row = |claimed: Arc<Claimed>| RunRow {
+            loaded: batch.take(&claimed.row.id),
+            committed_at: commits.get(&claimed.row.id).copied(),
+            claimed,
+        };
+        let run = |(rows, number): (Vec<_>, usize)| Run {
+            dispatcher: self.clone(),
+            hold: hold.clone(),
+            number,
+            permit: permits.take_one(),
+            rows: rows.into_iter().map(&mut run_row).collect(),
+        };
+        let runs = claimed_runs.into_iter().zip(numbers).map(run).collect();
         let starting = self.starting[permits.queue as usize].clone();
         drop(permits);
         // The next claim runs while these start, but no later one.
         let starting = starting.lock_owned().await;
-        self.context.attempts.spawn(self.context.clone().start(attempts).map(|()| drop(starting)));
+        context.attempts.spawn(context.clone().start(runs).map(|()| drop(starting)));
 
-        for (row, settlement) in &outcome.settled {
-            self.report(row, settlement, commits.get(&row.id).copied());
-        }
-        if let Some((id, error)) = outcome.refused.iter().next() {
-            let (row, rows) = (id.printable(), outcome.refused.len());
-            tracing::error!(%row, rows, %error, "cannot claim rows; check the table's constraints and triggers");
-        }
         self.hint(outcome.alone.drain(..).map(Hint::alone));
         if let Some(due) = outcome.next_due {
             self.wake_poller_at(due);

@@ -31,6 +31,10 @@ impl Rate {
         self.batch
     }
 
+    pub fn is_limited(&self) -> bool {
+        self.limiter.is_some()
+    }
+
     pub async fn turn(&self) {
         let Some(limiter) = &self.limiter else { return };
         let limiter = limiter.lock().await;

@@ -2,8 +2,9 @@
 
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::{Dispatcher, Finished};
-use crate::row::{Cause, Disposition, Row, RowState, Settlement, Status, Time, Trigger};
+use super::{Context, Dispatcher, Finished, Unattempted};
+use crate::row::{Cause, Disposition, OrderingKey, Row, RowState, Settlement, Status, Time, Trigger};
+use crate::store::Committed;
 
 impl Dispatcher {
     pub(super) fn report(&self, row: &Row, settlement: &Settlement, committed_at: Option<Time>) {
@@ -35,13 +36,6 @@ impl Dispatcher {
         if let Some(due) = change.next_retry_at {
             self.wake_poller_at(due);
         }
-        self.free_key(row);
-    }
-
-    fn free_key(&self, row: &Row) {
-        if row.ordering_key.as_ref().is_some_and(|key| self.context.freed_keys.try_send(key.clone()).is_err()) {
-            self.context.keys_lost.store(true, Relaxed);
-        }
     }
 
     fn count(&self, row: &Row, Settlement { disposition, cause, change }: &Settlement, trigger: Trigger) {
@@ -60,9 +54,48 @@ impl Dispatcher {
     }
 }
 
+impl Context {
+    /// Returns the results that the table refused.
+    pub(super) fn report_commit(
+        &self,
+        committed: Committed,
+        results: Vec<Finished>,
+        unattempted: Vec<Unattempted>,
+    ) -> Vec<Finished> {
+        let Committed { refused, freed_keys } = committed;
+        if let Some((id, error)) = refused.iter().next() {
+            let (row, rows) = (id.printable(), refused.len());
+            tracing::error!(%row, rows, %error, "cannot write to rows; check the table's constraints and triggers");
+        }
+        for Unattempted { dispatcher, row, settlement, committed_at } in unattempted {
+            if !refused.contains_key(&row.id) {
+                dispatcher.report(&row, &settlement, committed_at);
+                self.free_keys(row.ordering_key);
+            }
+        }
+        let (unwritten, written): (_, Vec<_>) =
+            results.into_iter().partition(|it| refused.contains_key(&it.claimed.row.id));
+        written.into_iter().for_each(|finished| finished.report());
+        self.free_keys(freed_keys);
+        unwritten
+    }
+
+    fn free_keys(&self, keys: impl IntoIterator<Item = OrderingKey>) {
+        if keys.into_iter().any(|key| self.freed_keys.try_send(key).is_err()) {
+            self.keys_lost.store(true, Relaxed);
+        }
+    }
+}
+
 impl Finished {
-    pub(super) fn report(&self) {
+    fn report(&self) {
         self.dispatcher.report(&self.claimed.row, &self.settlement, self.committed_at);
+    }
+
+    /// For a result that was written after its claim's commit.
+    pub(super) fn report_late(&self) {
+        self.report();
+        self.dispatcher.context.free_keys(self.claimed.row.ordering_key.clone());
     }
 
     pub(super) fn report_stale(&self) {
@@ -73,6 +106,6 @@ impl Finished {
             outcome = %self.settlement.disposition.label(),
             "result dropped: the row was claimed again, changed or deleted"
         );
-        self.dispatcher.free_key(&self.claimed.row);
+        self.dispatcher.context.free_keys(self.claimed.row.ordering_key.clone());
     }
 }

@@ -1,4 +1,4 @@
-//! Writes results in batches, and keeps them for as long as MySQL is away, or their rows are locked or refuse them.
+//! Writes the results that missed their claim's commit, in batches. It keeps them for as long as MySQL is away, or their rows are locked or refuse them.
 
 use std::{
     sync::Arc,
@@ -25,7 +25,7 @@ const LONGEST_WAIT: Duration = Duration::from_millis(500);
 /// An attempt's result that is yet to be written.
 pub struct Finished {
     pub(super) dispatcher: Arc<Dispatcher>,
-    pub(super) claimed: Claimed,
+    pub(super) claimed: Arc<Claimed>,
     pub(super) settlement: Settlement,
     pub(super) committed_at: Option<Time>,
     pub(super) was_refused: bool,
@@ -95,7 +95,7 @@ async fn settle(store: &Store, batch: Vec<Finished>) -> Vec<Finished> {
     let mut postponed = Vec::new();
     for (mut finished, state) in batch.into_iter().zip(states) {
         match state {
-            Settled::Written => finished.report(),
+            Settled::Written => finished.report_late(),
             Settled::Stale => finished.report_stale(),
             Settled::Locked => postponed.push(finished),
             Settled::Refused(error) => {
@@ -111,7 +111,7 @@ async fn settle(store: &Store, batch: Vec<Finished>) -> Vec<Finished> {
 }
 
 async fn write(store: &Store, batch: &[Finished]) -> store::Result<Vec<Settled>> {
-    let changes: Vec<_> = batch.iter().map(|finished| (&finished.claimed, &finished.settlement.change)).collect();
+    let changes: Vec<_> = batch.iter().map(|finished| (&*finished.claimed, &finished.settlement.change)).collect();
     let backoff =
         ExponentialBuilder::new().with_min_delay(SHORTEST_WAIT).with_max_delay(LONGEST_WAIT).without_max_times();
     (|| store.settle(&changes)).retry(backoff).when(store::Error::is_temporary).await

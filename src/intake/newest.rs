@@ -23,7 +23,7 @@ pub async fn hint_newest_rows(dispatcher: Arc<Dispatcher>) {
 }
 
 async fn look_up(dispatcher: &Dispatcher) -> store::Result<()> {
-    for route in dispatcher.routes().await? {
+    for route in dispatcher.routes(false).await? {
         dispatcher.hints.push_again(dispatcher.context.store.newest_untried(&route).await?);
     }
     Ok(())

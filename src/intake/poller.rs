@@ -135,7 +135,7 @@ impl Poller {
         self.next_poll = self.polled_at + self.interval;
         let (sweep_wanted, now) = (dispatcher.alarm.reset(), store.now());
 
-        let routes = dispatcher.routes().await?;
+        let routes = dispatcher.routes(sweep_wanted).await?;
         self.routes.retain(|route, _| routes.contains(route));
         let mut due = None;
         for route in routes {
@@ -243,9 +243,12 @@ impl Turn<'_> {
             return Ok(false);
         }
         if let Some(after) = sweep.cursor.as_ref().filter(|_| sweep.found.is_empty()) {
-            let (found, cursor) = self.dispatcher.context.store.sweep(self.route, after, SWEEP_PAGE).await?;
-            sweep.resting = found.is_empty() && cursor.is_some() && !sweep.thorough;
-            (sweep.found, sweep.cursor) = (found.into(), cursor);
+            let swept = self.dispatcher.context.store.sweep(self.route, after, SWEEP_PAGE).await?;
+            sweep.resting = swept.found.is_empty() && swept.cursor.is_some() && !sweep.thorough;
+            (sweep.found, sweep.cursor) = (swept.found.into(), swept.cursor);
+            if let Some(lease_end) = swept.first_lease_end {
+                self.dispatcher.wake_poller_at(lease_end);
+            }
         }
         if sweep.found.is_empty() {
             return Ok(true);

@@ -18,7 +18,7 @@ use crate::{
     acks,
     config::Config,
     destination::{self, Destination, Routing},
-    dispatch::{AttemptTasks, Context, Dispatcher, Rate, TokenCleaner, settle_results},
+    dispatch::{AttemptTasks, Context, Dispatcher, Holds, Rate, TokenCleaner, settle_results},
     http::{self, Health},
     intake::{Poller, Router, Tailer, follow_keys, hint_newest_rows},
     message::Composer,
@@ -161,6 +161,7 @@ async fn start(
         broken: health.broken.clone(),
         stopping: stopping.clone(),
         attempts: drain.attempts.clone(),
+        holds: Holds::default(),
     });
     tasks.spawn(
         "the settler",

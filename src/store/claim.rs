@@ -1,19 +1,20 @@
-//! Claims rows: locks them without waiting, judges each, and commits the leases.
+//! A transaction that claims rows. It locks them without waiting and judges each. When it commits, it writes each
+//! row once: its result, or a lease if it has none yet.
 
 use std::{
     collections::HashMap,
+    sync::Arc,
     time::{Duration, Instant},
 };
 
 use super::{
-    Cursor, Error, Result, Route, Store,
-    ordering::{RELEASE_KEYS, Turn},
+    Claimed, Cursor, Error, Result, Route, Store,
+    claimed::Moment,
     pool::Session,
-    settle::Fence,
+    runs::{HeldKeys, RELEASE_KEYS},
     sql::time_literal,
-    writes::{Refusals, RowWrite},
 };
-use crate::row::{Change, Disposition, Newness, Row, RowId, RowState, Settlement, Time, Verdict, between};
+use crate::row::{Change, Newness, OrderingKey, Row, RowId, RowState, Settlement, Time, Verdict};
 
 const QUARANTINE: Duration = Duration::from_secs(30);
 const MOST_QUARANTINED: usize = 10_000;
@@ -29,58 +30,33 @@ pub enum Selection<'a> {
     },
 }
 
-/// A row under this relay's lease. Only it can be settled.
-#[derive(Debug)]
-pub struct Claimed {
-    /// As it was before the claim. Boxed, because each step of an attempt would otherwise copy it.
-    pub row: Box<Row>,
-    pub(super) fence: Fence,
-    moment: Moment,
-}
-
-/// A reading of the database's clock, which lies between two instants of the relay's.
-#[derive(Debug, Clone, Copy)]
-struct Moment {
-    time: Time,
-    asked: Instant,
-    answered: Instant,
-}
-
-impl Claimed {
-    pub fn claimed_at(&self) -> Time {
-        self.moment.time
-    }
-
-    /// The database's clock, never ahead of it.
-    pub fn now(&self) -> Time {
-        self.moment.time + self.moment.answered.elapsed()
-    }
-
-    /// An instant no later than the one at which the database's clock shows `time`.
-    pub fn instant_of(&self, time: Time) -> Instant {
-        const FAR: Duration = Duration::from_secs(86_400);
-        self.moment.asked + between(self.moment.time, time).min(FAR)
-    }
+/// How much one claim may take.
+#[derive(Clone, Copy)]
+pub struct Capacity {
+    pub runs: usize,
+    pub rows_per_run: usize,
+    /// In all runs together, as long as each has one.
+    pub rows: usize,
 }
 
 /// Rows that the table refused a claim's write for, and until when claims pass over them.
 pub(super) type Quarantine = HashMap<RowId, Instant>;
 
-/// A claim that is decided but not yet committed.
-pub struct Claim<'a> {
-    store: &'a Store,
-    session: Session,
-    moment: Moment,
-    holds_keys: bool,
-    to_lease: Vec<Row>,
-    /// Postponed or blocked.
-    to_wait: Vec<(Row, Change)>,
-    outcome: ClaimOutcome,
+/// Dropping it rolls it back.
+pub struct ClaimTransaction {
+    pub(super) store: Arc<Store>,
+    pub(super) session: Session,
+    pub(super) held_keys: HeldKeys,
+    /// For the rows that get no attempt: expired, held, postponed or blocked.
+    changes: HashMap<RowId, (Row, Change, Time)>,
 }
 
 #[derive(Default)]
 pub struct ClaimOutcome {
-    pub claimed: Vec<Claimed>,
+    /// Each is one row, or an ordering key's next rows in their order.
+    pub runs: Vec<Vec<Arc<Claimed>>>,
+    /// How many rows the runs could have had, with no limit on all of them together.
+    pub rows_wanted: usize,
     /// Expired or held with no attempt.
     pub settled: Vec<(Row, Settlement)>,
     /// Every row that was locked, whatever became of it.
@@ -89,164 +65,179 @@ pub struct ClaimOutcome {
     pub contended: Vec<RowId>,
     /// Due rows that must be claimed by themselves.
     pub alone: Vec<RowId>,
-    /// Rows whose write a constraint or a trigger refused.
-    pub refused: HashMap<RowId, Error>,
     /// When the first of the rows that were not due will be.
     pub next_due: Option<Time>,
     /// Where a scan goes on, if there may be more.
     pub cursor: Option<Cursor>,
 }
 
-impl Claim<'_> {
-    pub fn ids(&self) -> Vec<RowId> {
-        self.to_lease.iter().map(|row| row.id.clone()).collect()
-    }
-
-    pub async fn commit(self) -> Result<ClaimOutcome> {
-        let Self { store, session, moment, holds_keys, to_lease, to_wait, mut outcome } = self;
-        let (table, now) = (store.table(), moment.time);
-        let leases: Vec<_> = to_lease.iter().map(|row| store.rules.lease(row, now)).collect();
-        let settled = outcome.settled.iter().map(|(row, Settlement { disposition, change, .. })| {
-            // A hold doubts the zone, so it writes no time of its own.
-            table.write(row, change, if *disposition == Disposition::Held { row.created_at } else { now })
-        });
-        let writes: Vec<_> = (to_lease.iter().zip(&leases).map(|(row, lease)| table.write(row, lease, now)))
-            .chain(to_wait.iter().map(|(row, change)| table.write(row, change, now)))
-            .chain(settled)
-            .collect();
-        let Refusals { capped, refused } =
-            table.commit(session, &writes, if holds_keys { RELEASE_KEYS } else { "" }).await?;
-
-        let fence = |(row, write): (&Row, &RowWrite<'_>)| Fence {
-            retry_count: if capped.contains(&row.id) { row.retry_count } else { write.retry_count },
-            lease_end: write.change.next_retry_at.map(|end| table.next_retry_at.ceiling(end)).or(row.next_retry_at),
-            updated_at: write.updated_at,
-        };
-        let fences: Vec<_> = to_lease.iter().zip(&writes).map(fence).collect();
-        let claimed = to_lease.into_iter().zip(fences).map(|(row, fence)| Claimed { row: row.into(), fence, moment });
-        outcome.claimed = claimed.filter(|claimed| !refused.contains_key(&claimed.row.id)).collect();
-        outcome.settled.retain(|(row, _)| !refused.contains_key(&row.id));
-        let mut quarantine = store.quarantine.lock();
-        let room = MOST_QUARANTINED.saturating_sub(quarantine.len());
-        quarantine.extend(refused.keys().take(room).map(|id| (id.clone(), Instant::now() + QUARANTINE)));
-        outcome.refused = refused;
-        Ok(outcome)
-    }
+pub struct Committed {
+    /// Rows whose write a constraint or a trigger refused.
+    pub refused: HashMap<RowId, Error>,
+    /// Ordering keys that have more rows waiting.
+    pub freed_keys: Vec<OrderingKey>,
 }
 
 impl Store {
-    /// Leases at most `room` of the selected rows. It expires and holds rows even with no room.
-    pub async fn claim(
-        &self,
-        selection: Selection<'_>,
-        room: usize,
-        newness: impl Fn(&RowId) -> Newness,
-    ) -> Result<Claim<'_>> {
-        let (table, rules) = (self.table(), &self.rules);
-        let mut session = self.pool.transaction().await?;
-        let mut outcome = ClaimOutcome::default();
-        let (rows, moment) = self.lock(&mut session, selection, &mut outcome).await?;
-        let now = moment.time;
-        let in_grace = self.pool.is_in_grace();
+    /// The caller limits how many are open at once.
+    pub async fn begin_claims(self: &Arc<Self>) -> Result<ClaimTransaction> {
+        let (session, held_keys) = (self.pool.unlimited_transaction().await?, HeldKeys::new(self.clone()));
+        Ok(ClaimTransaction { store: self.clone(), session, held_keys, changes: HashMap::new() })
+    }
 
-        let (mut due, mut to_wait) = (Vec::new(), Vec::new());
+    /// Takes out the rows that this relay is working on.
+    pub fn retain_unclaimed(&self, ids: &mut Vec<RowId>) {
+        let in_progress = self.in_progress.lock();
+        ids.retain(|id| !in_progress.contains(id));
+    }
+}
+
+impl ClaimTransaction {
+    /// It expires and holds rows even with no capacity. After an error the transaction is lost.
+    pub async fn claim(
+        &mut self,
+        selection: Selection<'_>,
+        capacity: Capacity,
+        newness: impl Fn(&RowId) -> Newness,
+    ) -> Result<ClaimOutcome> {
+        let store = self.store.clone();
+        let mut outcome = ClaimOutcome::default();
+        let (rows, moment, cursor) = self.lock(selection).await?;
+        (outcome.seen, outcome.cursor) = (rows.iter().map(|row| row.id.clone()).collect(), cursor);
+        let now = moment.time;
+
+        let mut due = Vec::with_capacity(rows.len());
         let mut due_later =
             |time: Time| outcome.next_due = Some(outcome.next_due.map_or(time, |first| first.min(time)));
         for (row, verdict) in self.judge(rows, now, newness) {
             match verdict {
-                Verdict::Send | Verdict::Settle(_) if in_grace && row.state == RowState::Leased => {}
                 Verdict::Send => due.push(row),
-                Verdict::Settle(settlement) => outcome.settled.push((row, settlement)),
+                Verdict::Settle(settlement) => {
+                    self.change(row.clone(), settlement.change.clone(), now);
+                    outcome.settled.push((row, settlement));
+                }
                 Verdict::Leave(due_at) => due_at.into_iter().for_each(&mut due_later),
                 Verdict::Postpone(due_at) => {
                     due_later(due_at);
-                    let change = rules.postpone(&row, due_at);
-                    to_wait.push((row, change));
+                    let change = store.rules.postpone(&row, due_at);
+                    self.change(row, change, now);
                 }
             }
         }
 
-        let holds_keys = due.iter().any(|row| row.ordering_key.is_some());
-        let turns = table.turns(&mut session, &due, now).await?;
-        let mut to_lease = Vec::with_capacity(due.len());
-        for (row, turn) in due.into_iter().zip(turns) {
-            match turn {
-                Turn::Go => to_lease.push(row),
-                Turn::Contended => outcome.contended.push(row.id),
-                Turn::Wait if row.state == RowState::Blocked && row.next_retry_at > Some(now) => {}
-                Turn::Wait => {
-                    let change = rules.block(&row, now);
-                    to_wait.push((row, change));
-                }
-            }
-        }
-        if to_lease.len() > room {
+        let mut runs = self.form_runs(due, capacity, now, &mut outcome).await?;
+        if runs.len() > capacity.runs {
             // A probe tells most if its row has not failed before.
-            to_lease.sort_by_key(|row| (row.was_tried(), row.updated_at));
-            to_lease.truncate(room);
+            runs.sort_by_key(|run| (run[0].was_tried(), run[0].updated_at));
+            runs.truncate(capacity.runs);
         }
-        if to_lease.len() > 1 {
-            outcome.alone = to_lease.extract_if(.., |row| rules.must_go_alone(row)).map(|row| row.id).collect();
+        if runs.len() > 1 {
+            let alone = runs.extract_if(.., |run| store.rules.must_go_alone(&run[0]));
+            outcome.alone = alone.map(|run| run[0].id.clone()).collect();
         }
-        Ok(Claim { store: self, session, moment, holds_keys, to_lease, to_wait, outcome })
-    }
-
-    fn judge(&self, rows: Vec<Row>, now: Time, newness: impl Fn(&RowId) -> Newness) -> Vec<(Row, Verdict)> {
-        let shift = |row: &Row| newness(&row.id).shift(row, now).filter(|_| self.rules.guards_zone);
-        let shifts: Vec<_> = rows.iter().map(shift).collect();
-        let mut zone_guard = self.zone_guard.lock();
-        zone_guard.observe(shifts.iter().flatten().copied());
-        let mut quarantine = self.quarantine.lock();
-        quarantine.retain(|_, until| *until > Instant::now());
-
-        let judge = |(row, shift): (Row, Option<_>)| {
-            let verdict = self.rules.judge(&row, now, shift.and_then(|shift| zone_guard.wrong_zone(shift)));
-            (row, verdict)
+        store.in_progress.lock().extend(runs.iter().flatten().map(|row| row.id.clone()));
+        let claim_run = |run: Vec<Row>| {
+            let mut previous = None;
+            let claim = |row: Row| {
+                let (follows, lease) = (previous.replace(row.id.clone()), store.rules.lease(&row, now));
+                Arc::new(Claimed {
+                    row,
+                    follows,
+                    lease,
+                    renewed_until: None.into(),
+                    moment,
+                    in_progress: store.in_progress.clone(),
+                })
+            };
+            run.into_iter().map(claim).collect()
         };
-        rows.into_iter().zip(shifts).filter(|(row, _)| !quarantine.contains_key(&row.id)).map(judge).collect()
+        outcome.runs = runs.into_iter().map(claim_run).collect();
+        Ok(outcome)
     }
 
-    async fn lock(
-        &self,
-        session: &mut Session,
-        selection: Selection<'_>,
-        outcome: &mut ClaimOutcome,
-    ) -> Result<(Vec<Row>, Moment)> {
-        let table = self.table();
+    /// Writes each of these rows' result, or its lease if it has none. A claimed row that is left out stays as it was.
+    pub async fn commit(self, rows: &[(&Claimed, Option<&Change>)]) -> Result<Committed> {
+        let Self { store, session, held_keys, changes } = self;
+        let table = store.table();
+        // One time for all makes the statements short.
+        let now = rows.iter().map(|(claimed, _)| claimed).max_by_key(|claimed| claimed.claimed_at()).map(|it| it.now());
+        let writes: Vec<_> = (rows.iter().map(|(claimed, result)| match result.zip(now) {
+            Some((result, now)) => table.write(&claimed.row, result, now),
+            None => table.lease_write(claimed),
+        }))
+        .chain(changes.values().map(|(row, change, now)| table.write(row, change, *now)))
+        .collect();
+        let refused = table.commit(session, &writes, if held_keys.has_locks() { RELEASE_KEYS } else { "" }).await?;
+
+        let mut quarantine = store.quarantine.lock();
+        let room = MOST_QUARANTINED.saturating_sub(quarantine.len());
+        let unchanged = refused.keys().filter(|id| changes.contains_key(id));
+        quarantine.extend(unchanged.take(room).map(|id| (id.clone(), Instant::now() + QUARANTINE)));
+        Ok(Committed { refused, freed_keys: held_keys.release() })
+    }
+
+    pub(super) fn change(&mut self, row: Row, change: Change, now: Time) {
+        self.changes.insert(row.id.clone(), (row, change, now));
+    }
+
+    /// Leaves out the rows that this relay has already decided on. Its own locks do not keep them from this transaction.
+    pub(super) fn judge(&self, rows: Vec<Row>, now: Time, newness: impl Fn(&RowId) -> Newness) -> Vec<(Row, Verdict)> {
+        let Store { rules, pool, .. } = &*self.store;
+        let (in_grace, in_progress) = (pool.is_in_grace(), self.store.in_progress.lock());
+        let mut quarantine = self.store.quarantine.lock();
+        quarantine.retain(|_, until| *until > Instant::now());
+        let is_free = |row: &Row| {
+            !in_progress.contains(&row.id) && !self.changes.contains_key(&row.id) && !quarantine.contains_key(&row.id)
+        };
+        let with_shift = |row: Row| (newness(&row.id).shift(&row, now).filter(|_| rules.guards_zone), row);
+        let rows: Vec<_> = rows.into_iter().filter(is_free).map(with_shift).collect();
+        let mut zone_guard = self.store.zone_guard.lock();
+        zone_guard.observe(rows.iter().filter_map(|(shift, _)| *shift));
+
+        let judge = |(shift, row): (Option<_>, Row)| match rules.judge(
+            &row,
+            now,
+            shift.and_then(|shift| zone_guard.wrong_zone(shift)),
+        ) {
+            Verdict::Send | Verdict::Settle(_) if in_grace && row.state == RowState::Leased => {
+                (row, Verdict::Leave(None))
+            }
+            verdict => (row, verdict),
+        };
+        rows.into_iter().map(judge).collect()
+    }
+
+    /// Also returns where a scan goes on, if there may be more.
+    pub(super) async fn lock(&mut self, selection: Selection<'_>) -> Result<(Vec<Row>, Moment, Option<Cursor>)> {
+        let (table, last_known_time) = (self.store.table(), self.store.now());
         let (rows_wanted, limit) = match selection {
             Selection::Ids(ids) => (format!("{} WHERE {}", table.by_id(), table.has_id(ids)), None),
             Selection::Due { route, after, limit } => {
-                let due =
-                    format!("{} <= {}", table.next_retry_at, time_literal(table.next_retry_at.latest_wall(self.now())));
-                let due = if table.next_retry_at.nullable {
-                    format!("({} IS NULL OR {due})", table.next_retry_at)
-                } else {
-                    due
-                };
+                let next = &table.next_retry_at;
+                let due = format!("{next} <= {}", time_literal(next.latest_wall(last_known_time)));
+                let due = if next.nullable { format!("({next} IS NULL OR {due})") } else { due };
                 (
                     table.page(route, after, &format!("{due} AND NOT {}", table.is_in(RowState::Held)), limit),
                     Some(limit),
                 )
             }
         };
-        let sql = format!("SELECT UTC_TIMESTAMP(6), {} FROM {rows_wanted} FOR UPDATE SKIP LOCKED", table.row_columns());
+        let sql = format!("SELECT {}, UTC_TIMESTAMP(6) FROM {rows_wanted} FOR UPDATE SKIP LOCKED", table.row_columns());
         let asked = Instant::now();
-        let locked = session.rows(&sql).await?;
-
-        let (mut rows, mut now, mut last_wall) = (Vec::with_capacity(locked.len()), None, None);
+        let locked = self.session.rows(&sql).await?;
         let answered = Instant::now();
+
+        let (mut rows, mut time, mut last_wall) = (Vec::with_capacity(locked.len()), None, None);
         for mut cells in locked {
-            let time = match now {
-                Some(time) => (cells.bytes(), time).1,
-                None => *now.insert(cells.utc()?),
-            };
-            let (row, wall) = table.read_row(&mut cells, time)?;
-            outcome.seen.push(row.id.clone());
+            let (row, wall) = table.read_row(&mut cells, last_known_time)?;
+            if time.is_none() {
+                time = Some(cells.utc()?);
+            }
             rows.push(row);
             last_wall = wall;
         }
-        outcome.cursor =
+        let cursor =
             rows.last().filter(|_| Some(rows.len()) == limit).map(|row| Cursor::after(last_wall, row.id.clone()));
-        Ok((rows, Moment { time: now.unwrap_or_else(|| self.now()), asked, answered }))
+        Ok((rows, Moment { time: time.unwrap_or(last_known_time), asked, answered }, cursor))
     }
 }

@@ -6,6 +6,7 @@ mod backlog;
 mod binlog;
 pub mod checkup;
 mod claim;
+mod claimed;
 mod clock;
 mod error;
 mod find;
@@ -21,6 +22,7 @@ mod purge;
 pub mod receipts;
 mod replica;
 mod rows;
+mod runs;
 mod scan;
 mod schema;
 mod settle;
@@ -31,7 +33,7 @@ mod time_column;
 mod tls;
 mod writes;
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 use chrono_tz::Tz;
 use parking_lot::{Mutex, RwLock};
@@ -40,7 +42,8 @@ pub use self::{
     address::Address,
     backlog::Backlog,
     binlog::{HEARTBEAT, IdLayout, LogEnd, check_event_size, stream_error},
-    claim::{ClaimOutcome, Claimed, Selection},
+    claim::{Capacity, ClaimOutcome, ClaimTransaction, Committed, Selection},
+    claimed::Claimed,
     error::{Error, Result},
     find::{COUNT_LIMIT, Filter, Walk},
     ids::IdType,
@@ -51,7 +54,10 @@ pub use self::{
     scan::{Cursor, Route},
     settle::Settled,
 };
-use self::{claim::Quarantine, load::Statements, pool::Session, schema::Schema, table::Table};
+use self::{
+    claim::Quarantine, claimed::InProgress, load::Statements, pool::Session, runs::RunningKeys, scan::KnownRoutes,
+    schema::Schema, table::Table,
+};
 use crate::{
     config::{Config, Outbox},
     row::{Rules, Time, ZoneGuard},
@@ -66,6 +72,9 @@ pub struct Store {
     statements: Statements,
     zone_guard: Mutex<ZoneGuard>,
     quarantine: Mutex<Quarantine>,
+    in_progress: InProgress,
+    running_keys: Mutex<RunningKeys>,
+    known_routes: tokio::sync::Mutex<KnownRoutes>,
 }
 
 impl Store {
@@ -77,7 +86,7 @@ impl Store {
             error => error.explain(|error| format!("cannot log in: {error}; check database.url")),
         })?;
         let zone = config.database.time_zone;
-        let table = inspect(&mut session, &config.outbox, zone).await?;
+        let table = inspect(&mut session, &config.outbox, zone, *config.dispatch.lease).await?;
         let rules = Rules {
             zone,
             guards_zone: table.created_at.is_datetime,
@@ -95,6 +104,9 @@ impl Store {
             statements,
             zone_guard: Mutex::default(),
             quarantine: Mutex::default(),
+            in_progress: InProgress::default(),
+            running_keys: Mutex::default(),
+            known_routes: Default::default(),
         })
     }
 
@@ -132,7 +144,7 @@ impl Store {
 
     /// Reads the table's definition again, after it may have been altered or swapped.
     pub async fn reinspect(&self) -> Result<()> {
-        let table = inspect(&mut self.pool.session().await?, &self.outbox, self.rules.zone).await?;
+        let table = inspect(&mut self.pool.session().await?, &self.outbox, self.rules.zone, self.rules.lease).await?;
         *self.table.write() = Arc::new(table);
         Ok(())
     }
@@ -146,12 +158,12 @@ impl Store {
     }
 }
 
-async fn inspect(session: &mut Session, outbox: &Outbox, zone: Tz) -> Result<Table> {
+async fn inspect(session: &mut Session, outbox: &Outbox, zone: Tz, lease: Duration) -> Result<Table> {
     let schema = Schema::read(session, &outbox.table).await.map_err(|error| {
         let create = if outbox.is_own_table() { "create it with `outbox-relay migrate`, " } else { "" };
         error.explain(|error| {
             format!("cannot read table `{}`: {error}; {create}check outbox.table, and grant SELECT on it", outbox.table)
         })
     })?;
-    Table::fit(&schema, outbox, zone)
+    Table::fit(&schema, outbox, zone, lease)
 }

@@ -1,12 +1,6 @@
-//! Order per key: a row goes only if it is its key's first pending row and none of that key is in flight.
-//!
-//! A late commit can make two claims see different first rows. So a claim also holds a named lock for the key,
-//! taken without waiting, from before it looks until its lease is committed.
+//! Looks ordering keys up: their first pending rows, and whether one of their rows is in flight.
 
-use std::{
-    collections::{HashMap, HashSet},
-    fmt::Write,
-};
+use std::collections::{HashMap, HashSet};
 
 use super::{
     Result, Store,
@@ -16,93 +10,164 @@ use super::{
 };
 use crate::row::{OrderingKey, Row, RowId, RowState, Status, Time};
 
-pub(super) const RELEASE_KEYS: &str = "DO RELEASE_ALL_LOCKS()";
+/// Keys that the column's collation finds equal have one weight.
+type Weight = Vec<u8>;
 
-#[derive(Clone, Copy)]
-pub(super) enum Turn {
-    Go,
-    Wait,
-    /// Another claim holds the key's lock.
-    Contended,
+/// One key's pending rows.
+#[derive(Default)]
+pub(super) struct KeyQueue {
+    /// The first of those that are not in flight, in order.
+    pub front: Vec<RowId>,
+    /// Whether one is in flight under a lease.
+    pub is_leased: bool,
+    /// Whether this session has the key's named lock.
+    pub is_locked: bool,
+    /// The rows for whose sake the key was looked up.
+    pub asked_for: Vec<RowId>,
 }
 
-struct KeyState {
-    first: RowId,
-    busy: bool,
+impl Ordering {
+    fn weight(&self) -> String {
+        format!("WEIGHT_STRING(RTRIM({}))", self.key)
+    }
 }
 
 impl Table {
-    /// The turn of each of these locked rows, in order.
-    pub(super) async fn turns(&self, session: &mut Session, rows: &[Row], now: Time) -> Result<Vec<Turn>> {
-        // One row stands for each key.
-        let mut keys = HashMap::new();
-        for row in rows {
-            keys.extend(row.ordering_key.as_ref().map(|key| (key, &row.id)));
+    /// Takes the named locks of these rows' keys, without waiting, and then reads up to `depth` rows of each key.
+    pub async fn lock_keys(
+        &self,
+        session: &mut Session,
+        rows: &[Row],
+        depth: usize,
+        now: Time,
+    ) -> Result<Vec<KeyQueue>> {
+        let Some(ordering) = &self.ordering else { return Ok(Vec::new()) };
+        let mut ids_by_key: HashMap<&OrderingKey, Vec<RowId>> = HashMap::with_capacity(rows.len());
+        for (key, row) in rows.iter().filter_map(|row| row.ordering_key.as_ref().zip(Some(row))) {
+            ids_by_key.entry(key).or_default().push(row.id.clone());
         }
-        let Some(ordering) = self.ordering.as_ref().filter(|_| !keys.is_empty()) else {
-            return Ok(vec![Turn::Go; rows.len()]);
-        };
-
-        let (key, rows_of_keys) =
-            (&ordering.key, format!("{} WHERE {}", self.by_id(), self.has_id(keys.values().copied())));
-        // The name comes from the column's weight, so that keys which its collation finds equal share a lock.
+        let (keys, weight): (Vec<_>, _) = (ids_by_key.keys().copied().collect(), ordering.weight());
+        // One row stands for each key. Relays of every version must agree on the lock's name.
         let sql = format!(
-            "SELECT {key}, GET_LOCK(CONCAT('outbox-relay:', CRC32(CONCAT(DATABASE(), {})), ':', CRC32(WEIGHT_STRING(RTRIM({key})))), 0) \
-             FROM {rows_of_keys}; {}",
+            "SELECT {}, {weight}, GET_LOCK(CONCAT('outbox-relay:', CRC32(CONCAT(DATABASE(), {})), ':', CRC32({weight})), 0) \
+             FROM {} WHERE {}; {}",
+            ordering.key,
             literal(&self.name),
-            self.look_up_keys(ordering, &format!("SELECT {key} AS relay_key FROM {rows_of_keys}")),
+            self.by_id(),
+            self.has_id(ids_by_key.values().map(|ids| &ids[0])),
+            self.short_queues(ordering, &keys),
         );
         let mut answers = session.rows(&sql).await?.into_iter();
-        let locks = answers.by_ref().take(keys.len());
-        let locked: HashSet<_> =
-            locks.filter_map(|mut cells| cells.bytes().filter(|_| cells.flag()).map(OrderingKey)).collect();
-        let states = self.read_key_states(answers, now);
+        let (mut queues, mut spellings) = (HashMap::<Weight, KeyQueue>::with_capacity(keys.len()), HashMap::new());
+        for mut cells in answers.by_ref().take(keys.len()) {
+            let (key, weight) = (OrderingKey(cells.bytes().unwrap_or_default()), cells.bytes().unwrap_or_default());
+            let queue = queues.entry(weight.clone()).or_default();
+            queue.is_locked = cells.flag();
+            queue.asked_for.extend(ids_by_key.remove(&key).unwrap_or_default());
+            spellings.insert(weight, key);
+        }
 
-        let turn = |row: &Row| match row.ordering_key.as_ref().map(|key| (key, states.get(key))) {
-            None => Turn::Go,
-            Some((_, Some(state))) if state.busy || state.first != row.id => Turn::Wait,
-            Some((key, Some(_))) if locked.contains(key) => Turn::Go,
-            Some(_) => Turn::Contended,
-        };
-        Ok(rows.iter().map(turn).collect())
+        let mut entries = self.read_entries(answers)?;
+        if entries.len() >= short_queues_limit(keys.len()) {
+            let last = entries.last().map(|entry| entry.weight.clone());
+            entries.retain(|entry| Some(&entry.weight) != last.as_ref());
+            let whole: HashSet<_> = entries.iter().map(|entry| &entry.weight).collect();
+            let others: Vec<_> =
+                spellings.iter().filter(|(weight, _)| !whole.contains(weight)).map(|(_, key)| key).collect();
+            entries.extend(self.read_entries(session.rows(&self.long_queues(ordering, &others, depth)).await?)?);
+        }
+        self.fill(session, &mut queues, entries, now).await?;
+        Ok(queues.into_values().filter(|queue| !queue.asked_for.is_empty()).collect())
     }
 
-    /// The query for the keys that `wanted` selects as `relay_key`. It makes one index lookup a key for its first row
-    /// that is not claimed, and one for those that are.
-    fn look_up_keys(&self, ordering: &Ordering, wanted: &str) -> String {
-        let Self { id, name, next_retry_at, updated_at, .. } = self;
-        let Ordering { key, index, .. } = ordering;
-        let leased = match &ordering.leased {
-            Some(column) => column.clone(),
-            None => self.is_in(RowState::Leased),
-        };
-        let in_order = ordering.leased.iter().fold(key.clone(), |columns, leased| format!("{columns}, {leased}"));
-        // Whatever the LIMIT, InnoDB reads up to 100 of the key's rows ahead, unless a BLOB is among the columns.
-        let one_row = ordering.blob.as_ref().map_or_else(String::new, |blob| format!("AND ISNULL({blob}) < 2"));
-        let of_key = format!("{} AND {key} = relay_keys.relay_key", self.is(Status::Pending));
+    /// Reads whole queues in one pass, key by key, up to a limit for them all. That costs least where they are short.
+    fn short_queues(&self, ordering: &Ordering, keys: &[&OrderingKey]) -> String {
+        let list = keys.iter().map(|key| literal(&key.0)).collect::<Vec<_>>().join(",");
+        let order = [Some(&ordering.key), ordering.leased.as_ref(), Some(&self.id)];
+        let order = order.into_iter().flatten().map(String::as_str).collect::<Vec<_>>().join(", ");
+        let (entries, limit) = (self.entries(ordering), short_queues_limit(keys.len()));
+        format!("{entries} AND {} IN ({list}) ORDER BY {order} LIMIT {limit}", ordering.key)
+    }
+
+    /// Reads each key's leased rows, and its first `depth` others.
+    fn long_queues(&self, ordering: &Ordering, keys: &[&OrderingKey], depth: usize) -> String {
+        let (Self { id, .. }, Ordering { key, .. }) = (self, ordering);
+        let (entries, is_leased) = (self.entries(ordering), self.is_leased(ordering));
+        let literals: Vec<_> = keys.iter().map(|key| literal(&key.0)).collect();
+        let first_rows =
+            |value| format!("{entries} AND {key} = {value} AND {is_leased} = 0 ORDER BY {id} LIMIT {depth};");
+        let first_rows: String = literals.iter().map(first_rows).collect();
+        format!("{first_rows}{entries} AND {key} IN ({}) AND {is_leased} = 1", literals.join(","))
+    }
+
+    /// A SELECT of pending rows along the key's index, for [`Table::read_entries`]. More conditions can follow.
+    fn entries(&self, ordering: &Ordering) -> String {
+        let is_pending = if ordering.implies_pending { "TRUE".to_owned() } else { self.is(Status::Pending) };
+        let (weight, is_leased) = (ordering.weight(), self.is_leased(ordering));
         format!(
-            "SELECT relay_keys.relay_key, IFNULL(( \
-                 SELECT IF(relay_claimed.{id} < {id}, relay_claimed.{id}, {id}) FROM {name} FORCE INDEX ({index}) \
-                 WHERE {of_key} AND {leased} = 0 {one_row} ORDER BY {in_order}, {id} LIMIT 1 \
-             ), {id}), {next_retry_at}, {updated_at} \
-             FROM ({wanted}) relay_keys LEFT JOIN {name} relay_claimed FORCE INDEX ({index}) ON {of_key} AND {leased} = 1 \
-             ORDER BY 2"
+            "SELECT {weight}, {}, {is_leased} FROM {} FORCE INDEX ({}) WHERE {is_pending}",
+            self.id, self.name, ordering.index
         )
     }
 
-    /// A key with no pending row has no entry.
-    fn read_key_states(&self, rows: impl IntoIterator<Item = Cells>, now: Time) -> HashMap<OrderingKey, KeyState> {
-        let mut states = HashMap::new();
-        for mut cells in rows {
-            let Some((key, first)) = cells.bytes().zip(self.read_id(&mut cells).ok()) else { continue };
-            let state = states.entry(OrderingKey(key)).or_insert(KeyState { first, busy: false });
-            if let Some(lease_end) = cells.wall() {
-                let claimed_at = cells.wall().map_or(now, |stamp| self.updated_at.past(stamp, now));
-                state.busy |= self.next_retry_at.planned(lease_end, claimed_at) > now;
+    fn is_leased(&self, ordering: &Ordering) -> String {
+        ordering.leased.clone().unwrap_or_else(|| self.is_in(RowState::Leased))
+    }
+
+    fn read_entries(&self, rows: impl IntoIterator<Item = Cells>) -> Result<Vec<Entry>> {
+        let read = |mut cells: Cells| {
+            Ok(Entry {
+                weight: cells.bytes().unwrap_or_default(),
+                id: self.read_id(&mut cells)?,
+                is_leased: cells.flag(),
+            })
+        };
+        rows.into_iter().map(read).collect()
+    }
+
+    /// Puts the entries into their keys' queues. A row whose lease has lapsed takes its place among the others.
+    async fn fill(
+        &self,
+        session: &mut Session,
+        queues: &mut HashMap<Weight, KeyQueue>,
+        entries: Vec<Entry>,
+        now: Time,
+    ) -> Result<()> {
+        let (leased, mut in_flight): (Vec<_>, _) =
+            (entries.iter().filter(|entry| entry.is_leased).collect(), HashSet::new());
+        if !leased.is_empty() {
+            let ids = self.has_id(leased.iter().map(|entry| &entry.id));
+            for mut cells in
+                session.rows(&format!("SELECT {} FROM {} WHERE {ids}", self.row_columns(), self.by_id())).await?
+            {
+                let (row, _) = self.read_row(&mut cells, now)?;
+                // One that has been settled since then counts too: its holder looks for the next row.
+                if row.state != RowState::Leased || row.is_in_flight(now) {
+                    in_flight.insert(row.id);
+                }
             }
         }
-        states
+        for Entry { weight, id, is_leased } in entries {
+            let queue = queues.entry(weight).or_default();
+            match is_leased {
+                false => queue.front.push(id),
+                true if in_flight.contains(&id) => queue.is_leased = true,
+                true => queue.front.insert(queue.front.partition_point(|earlier| *earlier < id), id),
+            }
+        }
+        Ok(())
     }
+}
+
+/// A pending row in the key's index.
+struct Entry {
+    weight: Weight,
+    id: RowId,
+    is_leased: bool,
+}
+
+fn short_queues_limit(keys: usize) -> usize {
+    keys * 2 + 8
 }
 
 impl Store {
@@ -110,18 +175,25 @@ impl Store {
         self.table().ordering.is_some()
     }
 
-    /// The row whose turn it is, for each of these keys that has one.
+    /// Each of these keys' first pending row that is not leased. A claim finds out whether its turn has come.
     pub async fn next_of_keys(&self, keys: &[&OrderingKey]) -> Result<Vec<RowId>> {
         let table = self.table();
         let Some(ordering) = &table.ordering else { return Ok(Vec::new()) };
+        let Table { id, name, .. } = &*table;
+        let Ordering { key, index, .. } = ordering;
         // The first SELECT gives the keys their column's type and collation.
-        let mut wanted = format!("SELECT {} AS relay_key FROM {} WHERE FALSE", ordering.key, table.name);
-        for key in keys {
-            let _ = write!(wanted, " UNION ALL SELECT {}", literal(&key.0));
-        }
-        let rows = self.pool.session().await?.rows(&table.look_up_keys(ordering, &wanted)).await?;
-        let states = table.read_key_states(rows, self.now());
-        Ok(states.into_values().filter(|state| !state.busy).map(|state| state.first).collect())
+        let mut wanted = format!("SELECT {key} AS relay_key FROM {name} WHERE FALSE");
+        wanted.extend(keys.iter().map(|key| format!(" UNION ALL SELECT {}", literal(&key.0))));
+        let is_pending = if ordering.implies_pending { "TRUE".to_owned() } else { table.is(Status::Pending) };
+        let in_order = ordering.leased.iter().fold(key.clone(), |columns, leased| format!("{columns}, {leased}"));
+        let sql = format!(
+            "SELECT (SELECT {id} FROM {name} FORCE INDEX ({index}) \
+                     WHERE {is_pending} AND {key} = relay_keys.relay_key AND {} = 0 ORDER BY {in_order}, {id} LIMIT 1) \
+             FROM ({wanted}) relay_keys",
+            table.is_leased(ordering)
+        );
+        let firsts = self.pool.session().await?.rows(&sql).await?;
+        Ok(firsts.into_iter().filter_map(|mut cells| table.read_id(&mut cells).ok()).collect())
     }
 
     /// Looks at `limit` pending rows in key order. Returns the keys whose first row there is blocked, and the

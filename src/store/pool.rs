@@ -2,15 +2,16 @@
 //!
 //! mysql_async's pool drains a returned connection before it reuses the slot, and on a silent connection that
 //! never ends. Here a connection comes back only if its last statement succeeded outside a transaction.
-//! The pool needs no size limit: a fixed number of tasks use it.
 
 use std::{
+    borrow::Cow,
     sync::Arc,
     time::{Duration, Instant},
 };
 
 use mysql_async::{BinlogStream, BinlogStreamRequest, Conn, Params, Row, Statement, prelude::Queryable};
 use parking_lot::Mutex;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use super::{
     Address, Error, Result,
@@ -33,16 +34,11 @@ const SESSION_SETUP: &str = "SET NAMES utf8mb4; \
         /*M! , in_predicate_conversion_threshold = 0 */";
 /// Sooner than the session's `wait_timeout`.
 const RETIRE_AFTER: Duration = Duration::from_secs(3);
+/// With the claims' three and the binlog's one, twenty relays fit in MySQL's default of 151 connections.
+const MOST_SESSIONS: usize = 3;
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 /// MariaDB has no UUID, and takes this comment for a comment.
 const IDENTIFY: &str = "SELECT CONCAT_WS(' ', @@hostname, @@port, @@server_id /*!80000 , @@server_uuid */)";
-
-/// A connection keeps its mode, so that a claim spends no time on a BEGIN.
-#[derive(Clone, Copy, PartialEq)]
-enum Mode {
-    Transactions = 0,
-    Autocommit = 1,
-}
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Access {
@@ -58,13 +54,14 @@ pub struct Pool {
     /// The table that must not come from another server, if that is checked.
     unreplicated_table: Option<String>,
     timeout: Duration,
+    slots: Arc<Semaphore>,
     state: Mutex<State>,
 }
 
 #[derive(Default)]
 struct State {
-    /// For each mode. The most recently used comes last.
-    idle: [Vec<Idle>; 2],
+    /// The most recently used comes last.
+    idle: Vec<Idle>,
     backends: Backends,
     /// Counts the times that the server turned out not to be the primary.
     failovers: u64,
@@ -102,57 +99,65 @@ impl Pool {
             access,
             unreplicated_table: refuses_replica.then(|| config.outbox.table.clone()),
             timeout: *config.database.timeout,
+            slots: Semaphore::new(MOST_SESSIONS).into(),
             state: Mutex::default(),
         }))
     }
 
+    /// A task must not ask for a second one while it has one.
     pub(super) async fn session(self: &Arc<Self>) -> Result<Session> {
-        self.reuse_or_connect(Mode::Autocommit).await
+        let slot = self.slots.clone().acquire_owned().await.ok();
+        let mut session = self.reuse_or_connect().await?;
+        session._slot = slot;
+        Ok(session)
     }
 
     /// A session whose statements are one transaction. Dropping it before `commit` rolls that back.
     pub(super) async fn transaction(self: &Arc<Self>) -> Result<Session> {
-        let mut session = self.reuse_or_connect(Mode::Transactions).await?;
-        session.in_transaction = true;
-        Ok(session)
+        Ok(self.session().await?.into_transaction())
+    }
+
+    /// As [`Pool::transaction`], but outside the limit on sessions, so that it never waits behind a slow statement.
+    pub(super) async fn unlimited_transaction(self: &Arc<Self>) -> Result<Session> {
+        Ok(self.reuse_or_connect().await?.into_transaction())
     }
 
     pub(super) async fn new_session(self: &Arc<Self>) -> Result<Session> {
-        self.connect(&self.address, Mode::Autocommit).await
+        self.connect(&self.address).await
     }
 
     /// A new session that fails rather than read a packet of more than `max_packet` bytes.
     pub(super) async fn new_limited_session(self: &Arc<Self>, max_packet: usize) -> Result<Session> {
-        let mut session = self.connect(&self.address.with_max_packet(max_packet), Mode::Autocommit).await?;
+        let mut session = self.connect(&self.address.with_max_packet(max_packet)).await?;
         session.is_pooled = false;
         Ok(session)
     }
 
-    async fn reuse_or_connect(self: &Arc<Self>, mode: Mode) -> Result<Session> {
+    async fn reuse_or_connect(self: &Arc<Self>) -> Result<Session> {
         let idle = {
             let mut state = self.state.lock();
-            let mut idle = std::mem::take(&mut state.idle[mode as usize]);
+            let mut idle = std::mem::take(&mut state.idle);
             idle.retain(|idle| idle.since.elapsed() < RETIRE_AFTER && state.is_current(&idle.origin));
             let last = idle.pop();
-            state.idle[mode as usize] = idle;
+            state.idle = idle;
             last
         };
         match idle {
-            Some(Idle { conn, origin, .. }) => Ok(self.wrap(conn, mode, origin)),
-            None => self.connect(&self.address, mode).await,
+            Some(Idle { conn, origin, .. }) => Ok(self.wrap(conn, origin)),
+            None => self.connect(&self.address).await,
         }
     }
 
-    async fn connect(self: &Arc<Self>, address: &Address, mode: Mode) -> Result<Session> {
+    async fn connect(self: &Arc<Self>, address: &Address) -> Result<Session> {
         let conn = self.within(CONNECT_TIMEOUT, address.connect()).await?;
-        self.set_up(conn, mode).await
+        self.set_up(conn).await
     }
 
-    async fn set_up(self: &Arc<Self>, conn: Conn, mode: Mode) -> Result<Session> {
+    async fn set_up(self: &Arc<Self>, conn: Conn) -> Result<Session> {
         // With no origin yet, a session that fails a check does not join the pool.
-        let mut session = self.wrap(conn, mode, Origin::default());
+        let mut session = self.wrap(conn, Origin::default());
         // `init_connect` may have left a transaction open.
-        let set_up = format!("{SESSION_SETUP}, autocommit = {}; {IDENTIFY}; COMMIT", mode as u8);
+        let set_up = format!("{SESSION_SETUP}, autocommit = 1; {IDENTIFY}; COMMIT");
         let backend = Backend::from(session.row(&set_up).await?.text().unwrap_or_default());
         session.check_server().await?;
         let is_known = self.state.lock().backends.is_current(&backend);
@@ -170,7 +175,7 @@ impl Pool {
     pub async fn check_address(self: &Arc<Self>) -> Result<()> {
         // A login that fails, as on a server that is out of connections, is no reason to close those that work.
         let Ok(Ok(conn)) = tokio::time::timeout(CONNECT_TIMEOUT, self.address.connect()).await else { return Ok(()) };
-        let mut session = self.set_up(conn, Mode::Autocommit).await?;
+        let mut session = self.set_up(conn).await?;
         session.is_pooled = false;
         session.refuse_replica().await
     }
@@ -188,8 +193,8 @@ impl Pool {
 
     /// Checks the server on the two connections that a claim and its load use, and so keeps those open.
     pub async fn ping(self: &Arc<Self>) -> Result<()> {
-        let ping = async |mode| self.reuse_or_connect(mode).await?.check_server().await;
-        tokio::try_join!(ping(Mode::Transactions), ping(Mode::Autocommit))?;
+        let ping = async || self.session().await?.check_server().await;
+        tokio::try_join!(ping(), ping())?;
         if self.state.lock().is_table_read_only { Err(Error::ReadOnly) } else { Ok(()) }
     }
 
@@ -208,15 +213,16 @@ impl Pool {
         self.state.lock().grace.is_on(Instant::now())
     }
 
-    fn wrap(self: &Arc<Self>, conn: Conn, mode: Mode, origin: Origin) -> Session {
+    fn wrap(self: &Arc<Self>, conn: Conn, origin: Origin) -> Session {
         Session {
             conn: Some(conn),
-            mode,
+            _slot: None,
             pool: self.clone(),
             timeout: self.timeout,
             origin,
             is_pooled: true,
             in_transaction: false,
+            has_begun: false,
             survives_refusal: false,
             last_used: Instant::now(),
         }
@@ -253,18 +259,24 @@ impl Pool {
 pub(super) struct Session {
     /// Absent while a statement runs, and so for good if that fails or is abandoned.
     conn: Option<Conn>,
-    mode: Mode,
+    _slot: Option<OwnedSemaphorePermit>,
     pool: Arc<Pool>,
     timeout: Duration,
     pub origin: Origin,
     is_pooled: bool,
     in_transaction: bool,
+    has_begun: bool,
     survives_refusal: bool,
     /// When the last statement began. The server has been counting towards its `wait_timeout` for no longer.
     last_used: Instant,
 }
 
 impl Session {
+    fn into_transaction(mut self) -> Self {
+        self.in_transaction = true;
+        self
+    }
+
     /// For a statement whose time grows with the table.
     pub fn patient(mut self) -> Self {
         self.timeout = self.timeout.max(Duration::from_secs(600));
@@ -280,8 +292,11 @@ impl Session {
     /// Runs one or more statements in one round trip, and passes on the rows of all of them.
     pub async fn each_row(&mut self, sql: &str, mut each: impl FnMut(Row) + Send) -> Result<()> {
         let mut conn = self.take()?;
+        // In the first statement's round trip. Behind ProxySQL, `autocommit = 0` would not last.
+        let begins = self.in_transaction && !std::mem::replace(&mut self.has_begun, true);
+        let sql = if begins { Cow::Owned(format!("START TRANSACTION;{sql}")) } else { Cow::Borrowed(sql) };
         let work = async {
-            let mut result = conn.query_iter(sql).await?;
+            let mut result = conn.query_iter(&*sql).await?;
             while !result.is_empty() {
                 result.for_each(&mut each).await?;
             }
@@ -393,7 +408,7 @@ impl Drop for Session {
         let mut state = self.pool.state.lock();
         let is_reusable = self.is_pooled && !self.in_transaction && state.is_current(&self.origin);
         if let Some(conn) = self.conn.take().filter(|_| is_reusable) {
-            state.idle[self.mode as usize].push(Idle { conn, origin: self.origin.clone(), since: self.last_used });
+            state.idle.push(Idle { conn, origin: self.origin.clone(), since: self.last_used });
         }
     }
 }

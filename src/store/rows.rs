@@ -39,6 +39,10 @@ impl Table {
             Some(created) if row.state == RowState::New => created_at + self.first_delay(created, next, now),
             _ => self.next_retry_at.planned(next, updated_at.unwrap_or(created_at)),
         });
+        let next_retry_at = match row.state {
+            RowState::Leased => next_retry_at.map(|due_at| self.lease_end(due_at, created_at, updated_at)),
+            _ => next_retry_at,
+        };
         let row = Row {
             next_retry_at,
             created_at,
@@ -56,6 +60,13 @@ impl Table {
             ..row
         };
         Ok((row, next_wall))
+    }
+
+    /// A claim leaves `next_retry_at` alone where a head start covers the lease, which then runs from `updated_at`.
+    /// One that is no later than `created_at` is not a claim's, but a trigger's.
+    pub fn lease_end(&self, next_retry_at: Time, created_at: Time, updated_at: Option<Time>) -> Time {
+        let claimed_by = updated_at.filter(|updated_at| *updated_at > created_at).map(|at| at + self.updated_at.tick);
+        claimed_by.map_or(next_retry_at, |claimed_by| next_retry_at.min(claimed_by + self.lease))
     }
 
     /// The select list that [`Table::read_fence`] reads.

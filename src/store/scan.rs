@@ -2,7 +2,7 @@
 
 use std::{
     collections::{BTreeSet, HashMap},
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use chrono::NaiveDateTime;
@@ -55,6 +55,21 @@ pub struct Outlook {
     pub upcoming: Option<Time>,
 }
 
+#[derive(Default)]
+pub struct Swept {
+    pub found: Vec<RowId>,
+    pub first_lease_end: Option<Time>,
+    /// Where to go on, if there may be more.
+    pub cursor: Option<Cursor>,
+}
+
+/// The values of the destination column that pending rows had at the last search.
+#[derive(Default)]
+pub(super) struct KnownRoutes {
+    searched_at: Option<Instant>,
+    names: Vec<String>,
+}
+
 impl Table {
     /// The part of a SELECT after FROM, for the next `limit` rows of a route that meet `condition`.
     pub(super) fn page(&self, route: &Route, after: &Cursor, condition: &str, limit: usize) -> String {
@@ -84,26 +99,35 @@ impl Table {
 }
 
 impl Store {
-    /// The routes that may have pending rows. Those in `known` are among them however many others there are.
-    pub async fn routes(&self, known: &[&str]) -> Result<Vec<Route>> {
+    /// The routes that may have pending rows. Those in `known` are always among them. The search for others is shared
+    /// by all destinations, and is no older than `fresh_since`.
+    pub async fn routes(&self, known: &[&str], fresh_since: Instant) -> Result<Vec<Route>> {
         let table = self.table();
         let Some(destination) = &table.destination else { return Ok(vec![Route(None)]) };
-        let column = &destination.column;
-        let mut session = self.pool.session().await?;
-        let mut routes: Vec<_> = destination.nullable.then_some(Route(None)).into_iter().collect();
-        let mut beyond = "TRUE".to_owned();
-        while routes.len() < MOST_ROUTES {
-            let sql = format!(
-                "SELECT MIN({column}) FROM {} WHERE {} AND {beyond}",
-                table.by_due_time(),
-                table.is(Status::Pending)
-            );
-            let Some(value) = session.row(&sql).await?.text() else { return Ok(routes) };
-            beyond = format!("{column} > {}", literal(&value));
-            routes.push(Route(Some(value)));
+        let mut found = self.known_routes.lock().await;
+        if found.searched_at.is_none_or(|at| at < fresh_since) {
+            *found = KnownRoutes {
+                searched_at: Some(Instant::now()),
+                names: self.search_routes(&destination.column).await?,
+            };
         }
-        routes.extend(known.iter().map(|name| Route(Some((*name).to_owned()))));
-        Ok(routes)
+        let names: BTreeSet<_> = found.names.iter().map(String::as_str).chain(known.iter().copied()).collect();
+        let routes = names.into_iter().map(|name| Route(Some(name.to_owned())));
+        Ok(destination.nullable.then_some(Route(None)).into_iter().chain(routes).collect())
+    }
+
+    async fn search_routes(&self, column: &str) -> Result<Vec<String>> {
+        let (table, mut session) = (self.table(), self.pool.session().await?);
+        let pending = format!("{} WHERE {}", table.by_due_time(), table.is(Status::Pending));
+        let mut names: Vec<String> = Vec::new();
+        while names.len() < MOST_ROUTES {
+            let beyond = names.last().map_or("TRUE".to_owned(), |last| format!("{column} > {}", literal(last)));
+            match session.row(&format!("SELECT MIN({column}) FROM {pending} AND {beyond}")).await?.text() {
+                Some(name) => names.push(name),
+                None => break,
+            }
+        }
+        Ok(names)
     }
 
     pub async fn outlook(&self, route: &Route, now: Time) -> Result<Outlook> {
@@ -137,12 +161,12 @@ impl Store {
         })
     }
 
-    /// Looks at `limit` rows that are not due by their `next_retry_at`. Returns those with a head start, and
-    /// where to go on if there may be more.
-    pub async fn sweep(&self, route: &Route, after: &Cursor, limit: usize) -> Result<(Vec<RowId>, Option<Cursor>)> {
+    /// Looks at `limit` rows that are not due by their `next_retry_at`, for those that have a head start and those
+    /// whose lease has lapsed.
+    pub async fn sweep(&self, route: &Route, after: &Cursor, limit: usize) -> Result<Swept> {
         let (table, now) = (self.table(), self.now());
-        let Table { id, next_retry_at: next, created_at, .. } = &*table;
-        let mut is_new = table.is_in(RowState::New);
+        let Table { id, next_retry_at: next, created_at, updated_at, .. } = &*table;
+        let (mut is_new, is_leased) = (table.is_in(RowState::New), table.is_in(RowState::Leased));
         // With no end, the sweep also finds the rows that a wrong zone puts hours ahead. Scheduled rows need one.
         let mut end = "TRUE".to_owned();
         if let Some(deliver_at) = &table.deliver_at {
@@ -153,23 +177,31 @@ impl Store {
             end = format!("{next} <= {}", time_literal(next.latest_wall(now + self.rules.head_start + SWEEP_SKEW)));
         }
         let sql = format!(
-            "SELECT {id}, {next}, IF({is_new}, {created_at}, NULL) FROM {}",
+            "SELECT {id}, {next}, {created_at}, {is_new}, IF({is_leased}, {updated_at}, NULL) FROM {}",
             table.page(route, after, &end, limit)
         );
         let page = self.pool.session().await?.rows(&sql).await?;
 
-        let (is_full, mut last, mut found) = (page.len() == limit, None, Vec::new());
+        let (is_full, mut swept) = (page.len() == limit, Swept::default());
         for mut cells in page {
-            let (id, next, created) = (table.read_id(&mut cells)?, cells.wall(), cells.wall());
-            if next
-                .zip(created)
-                .is_some_and(|(next, created)| self.rules.is_head_start(table.first_delay(created, next, now)))
+            let (id, next_wall, created_wall) = (table.read_id(&mut cells)?, cells.wall(), cells.wall());
+            let (is_new, leased_at) = (cells.flag(), cells.wall().map(|wall| updated_at.past(wall, now)));
+            let lease_end = leased_at.zip(next_wall).map(|(leased_at, wall)| {
+                let created = created_wall.map_or(now, |wall| created_at.past(wall, now));
+                table.lease_end(next.planned(wall, leased_at), created, Some(leased_at))
+            });
+            let has_head_start = |(next, created)| self.rules.is_head_start(table.first_delay(created, next, now));
+            if (is_new && next_wall.zip(created_wall).is_some_and(has_head_start))
+                || lease_end.is_some_and(|end| end <= now)
             {
-                found.push(id.clone());
+                swept.found.push(id.clone());
+            } else {
+                swept.first_lease_end = swept.first_lease_end.into_iter().chain(lease_end).min();
             }
-            last = Some(Cursor::after(next, id));
+            swept.cursor = is_full.then(|| Cursor::after(next_wall, id));
         }
-        Ok((found, last.filter(|_| is_full)))
+        self.retain_unclaimed(&mut swept.found);
+        Ok(swept)
     }
 
     /// The newest rows that may go and have not been tried, oldest first. It looks where a new row would be in the

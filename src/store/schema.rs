@@ -140,10 +140,6 @@ impl Column {
         }
     }
 
-    pub fn is_blob(&self) -> bool {
-        ["blob", "text", "json"].iter().any(|kind| self.type_name().ends_with(kind))
-    }
-
     pub fn is_generated(&self) -> bool {
         self.extra.contains(" generated")
     }

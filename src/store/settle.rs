@@ -1,9 +1,9 @@
-//! Writes results, but only to rows that are still as their claim left them.
+//! Writes the results that came too late for their claim's commit, but only to rows that are still that claim's.
 
 use std::collections::HashMap;
 
-use super::{Claimed, Error, Result, Store, table::Table, time_column::TimeColumn, writes::RowWrite};
-use crate::row::{Change, Row, RowState, Time};
+use super::{Claimed, Error, Result, Store, table::Table, time_column::TimeColumn};
+use crate::row::{Change, Row, RowId, RowState, Time};
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum Settled {
@@ -16,50 +16,57 @@ pub enum Settled {
     Refused(String),
 }
 
-/// What a claim wrote, by which its holder knows that the row is still its own.
-#[derive(Debug, Clone, Copy)]
-pub(super) struct Fence {
-    pub retry_count: u32,
-    pub lease_end: Option<Time>,
-    pub updated_at: Time,
+impl TimeColumn {
+    fn holds_the_same(&self, a: Option<Time>, b: Option<Time>) -> bool {
+        a.map(|time| self.wall(time)) == b.map(|time| self.wall(time))
+    }
 }
 
 impl Table {
     /// A later claim changes both times. One value may differ, because triggers stamp and count by themselves.
-    fn is_fenced(&self, row: &Row, fence: Fence) -> bool {
-        let is_same = |column: &TimeColumn, a: Option<Time>, b: Option<Time>| {
-            a.map(|time| column.wall(time)) == b.map(|time| column.wall(time))
-        };
+    fn has_lease_of(&self, row: &Row, claimed: &Claimed) -> bool {
+        let lease = self.lease_write(claimed);
+        let due_at =
+            claimed.renewed_until.lock().or(claimed.lease.next_retry_at).map(|end| self.next_retry_at.ceiling(end));
         let matches = [
-            row.retry_count == fence.retry_count,
-            is_same(&self.next_retry_at, row.next_retry_at, fence.lease_end),
-            is_same(&self.updated_at, row.updated_at, Some(fence.updated_at)),
+            // The table may cap the count.
+            [lease.retry_count, claimed.row.retry_count].contains(&row.retry_count),
+            self.next_retry_at.holds_the_same(row.next_retry_at, due_at.or(claimed.row.next_retry_at)),
+            self.updated_at.holds_the_same(row.updated_at, Some(lease.updated_at)),
         ];
         row.state == RowState::Leased && matches.into_iter().filter(|matches| *matches).count() >= 2
+    }
+
+    /// As after a claim whose transaction was lost.
+    fn is_unchanged(&self, row: &Row, Claimed { row: before, .. }: &Claimed) -> bool {
+        (row.state, row.retry_count, &row.last_error) == (before.state, before.retry_count, &before.last_error)
+            && self.updated_at.holds_the_same(row.updated_at, before.updated_at)
     }
 }
 
 impl Store {
     /// Says for each result, in order, what became of it.
     pub async fn settle(&self, results: &[(&Claimed, &Change)]) -> Result<Vec<Settled>> {
-        let states = self.write_fenced(results, false).await?;
-        // Or the row would be sent again at the end of each lease.
+        let states = self.write_if_still_claimed(results).await?;
+        // Or another relay would send the row again at the end of each lease.
         let refused = results.iter().zip(&states).filter(|(_, state)| matches!(state, Settled::Refused(_)));
-        let renewals: Vec<_> = refused.map(|((claimed, _), _)| (*claimed, self.renewal(claimed))).collect();
+        let renewal = |claimed: &Claimed| Change {
+            next_retry_at: Some(claimed.now() + self.rules.lease),
+            ..claimed.lease.clone()
+        };
+        let renewals: Vec<_> = refused.map(|((claimed, _), _)| (*claimed, renewal(claimed))).collect();
         if !renewals.is_empty() {
             let renewals: Vec<_> = renewals.iter().map(|(claimed, change)| (*claimed, change)).collect();
             // The results that were written must be reported, whatever becomes of this.
-            let _ = self.write_fenced(&renewals, true).await;
+            let renewed = self.write_if_still_claimed(&renewals).await.unwrap_or_default();
+            for ((claimed, change), _) in renewals.iter().zip(renewed).filter(|(_, state)| *state == Settled::Written) {
+                *claimed.renewed_until.lock() = change.next_retry_at;
+            }
         }
         Ok(states)
     }
 
-    fn renewal(&self, claimed: &Claimed) -> Change {
-        let lease = Change::waiting(&claimed.row, Some(claimed.now() + self.rules.lease), None);
-        Change { retry_count: claimed.fence.retry_count, ..lease }
-    }
-
-    async fn write_fenced(&self, changes: &[(&Claimed, &Change)], keeps_fence: bool) -> Result<Vec<Settled>> {
+    async fn write_if_still_claimed(&self, changes: &[(&Claimed, &Change)]) -> Result<Vec<Settled>> {
         let table = self.table();
         let ids = || changes.iter().map(|(claimed, _)| &claimed.row.id);
         let newest = changes.iter().map(|(claimed, _)| claimed).max_by_key(|claimed| claimed.claimed_at());
@@ -77,22 +84,26 @@ impl Store {
         let existing = table.existing(&mut session, ids().filter(|id| !locked.contains_key(id)).collect()).await?;
 
         let (mut writes, mut states) = (Vec::with_capacity(changes.len()), Vec::with_capacity(changes.len()));
+        let mut keyed_states: HashMap<&RowId, Settled> = HashMap::new();
         for (claimed, change) in changes {
-            states.push(match locked.get(&claimed.row.id) {
-                Some(row) if table.is_fenced(row, claimed.fence) => {
-                    let write = table.write(row, change, now);
-                    writes.push(if keeps_fence {
-                        RowWrite { updated_at: claimed.fence.updated_at, ..write }
-                    } else {
-                        write
-                    });
-                    Settled::Written
-                }
+            let row = locked.get(&claimed.row.id);
+            let state = match row {
+                Some(row) if table.has_lease_of(row, claimed) => Settled::Written,
+                // If another relay has sent the start of a lost run again, the rest must go again too, to keep its order.
+                Some(row) if table.is_unchanged(row, claimed) => match &claimed.follows {
+                    Some(previous) => keyed_states.get(previous).cloned().unwrap_or(Settled::Stale),
+                    None => Settled::Written,
+                },
                 None if existing.contains(&claimed.row.id) => Settled::Locked,
                 _ => Settled::Stale,
-            });
+            };
+            writes.extend(row.filter(|_| state == Settled::Written).map(|row| table.write(row, change, now)));
+            if claimed.row.ordering_key.is_some() {
+                keyed_states.insert(&claimed.row.id, state.clone());
+            }
+            states.push(state);
         }
-        let refused = table.commit(session, &writes, "").await?.refused;
+        let refused = table.commit(session, &writes, "").await?;
         for (id, state) in ids().zip(&mut states).filter(|_| !refused.is_empty()) {
             if let Some(error) = refused.get(id) {
                 *state = Settled::Refused(error.to_string());

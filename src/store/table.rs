@@ -1,5 +1,7 @@
 //! The outbox table: the configured names fitted to the real schema. What cannot work is refused here.
 
+use std::time::Duration;
+
 use chrono::TimeDelta;
 use chrono_tz::Tz;
 
@@ -35,6 +37,7 @@ pub(super) struct Table {
     pub last_error: String,
     pub last_error_length: usize,
     pub hold_mark: String,
+    pub lease: Duration,
     pub next_retry_at: TimeColumn,
     pub created_at: TimeColumn,
     pub updated_at: TimeColumn,
@@ -59,12 +62,12 @@ pub(super) struct Ordering {
     pub index: String,
     /// An indexed column that is true while a row with a key is claimed and unsettled.
     pub leased: Option<String>,
-    /// Any BLOB, TEXT or JSON column.
-    pub blob: Option<String>,
+    /// Whether the key is NULL once its row has ended, so that the index alone answers a lookup.
+    pub implies_pending: bool,
 }
 
 impl Table {
-    pub fn fit(schema: &Schema, config: &Outbox, zone: Tz) -> Result<Self> {
+    pub fn fit(schema: &Schema, config: &Outbox, zone: Tz, lease: Duration) -> Result<Self> {
         let fit = Fitter { schema, zone };
         let names = config.columns();
         if !schema.engine.eq_ignore_ascii_case("InnoDB") {
@@ -117,6 +120,7 @@ impl Table {
             last_error: last_error.quoted(),
             last_error_length,
             hold_mark: hold_mark(zone),
+            lease,
             next_retry_at: fit.time("next_retry_at", &names.next_retry_at)?,
             created_at: fit.time("created_at", &names.created_at)?,
             updated_at: fit.time("updated_at", &fit.writable("updated_at", &names.updated_at)?.name)?,
@@ -126,7 +130,7 @@ impl Table {
             ordering: names
                 .ordering_key
                 .as_ref()
-                .map(|key| fit.ordering(key, names.key_leased.as_deref(), status, id))
+                .map(|key| fit.ordering(key, names.key_leased.as_deref(), status, id, config.is_own_table()))
                 .transpose()?,
             due_index: fit.index(&due_order, id, "a poll would lock every row")?,
             purge_index_has_status: by_status_and_age.is_some(),
@@ -213,7 +217,14 @@ impl Fitter<'_> {
         })
     }
 
-    fn ordering(&self, key: &str, leased: Option<&str>, status: &Column, id: &Column) -> Result<Ordering> {
+    fn ordering(
+        &self,
+        key: &str,
+        leased: Option<&str>,
+        status: &Column,
+        id: &Column,
+        implies_pending: bool,
+    ) -> Result<Ordering> {
         let key = self.schema.column("ordering_key", key)?;
         let leased = leased.map(|name| self.schema.column("key_leased", name)).transpose()?;
         let order: Vec<_> = [Some(status), Some(key), leased].into_iter().flatten().collect();
@@ -222,8 +233,7 @@ impl Fitter<'_> {
             Some(index) => index,
             None => self.index(&order, id, "finding a key's first row would read every row")?,
         };
-        let blob = self.schema.columns.iter().find(|column| column.is_blob());
-        Ok(Ordering { key: key.quoted(), index, leased: leased.map(Column::quoted), blob: blob.map(Column::quoted) })
+        Ok(Ordering { key: key.quoted(), index, leased: leased.map(Column::quoted), implies_pending })
     }
 
     fn index(&self, columns: &[&Column], id: &Column, harm: &str) -> Result<String> {

@@ -3,7 +3,7 @@
 use std::{collections::HashMap, fmt::Write};
 
 use super::{
-    Error, Result,
+    Claimed, Error, Result,
     pool::Session,
     sql::{id_literal, literal},
     table::Table,
@@ -26,16 +26,11 @@ pub(super) struct RowWrite<'a> {
     pub updated_at: Time,
 }
 
-/// The writes that did not go as planned, because of a constraint or a trigger.
-#[derive(Default)]
-pub(super) struct Refusals {
-    /// Written, but with the `retry_count` that they had: the table caps it.
-    pub capped: Vec<RowId>,
-    pub refused: HashMap<RowId, Error>,
-}
-
 impl Table {
     pub fn write<'a>(&self, row: &'a Row, change: &'a Change, now: Time) -> RowWrite<'a> {
+        // A hold doubts the zone, so it writes no time of its own.
+        let is_hold = change.last_error.as_ref().is_some_and(|text| text.starts_with(&self.hold_mark));
+        let now = if is_hold { row.created_at } else { now };
         RowWrite {
             id: &row.id,
             change,
@@ -45,10 +40,20 @@ impl Table {
         }
     }
 
+    pub fn lease_write<'a>(&self, claimed: &'a Claimed) -> RowWrite<'a> {
+        self.write(&claimed.row, &claimed.lease, claimed.claimed_at())
+    }
+
     /// Makes the writes, commits and runs `afterwards`: in one round trip, unless the table refuses a write.
-    pub async fn commit(&self, session: Session, writes: &[RowWrite<'_>], afterwards: &str) -> Result<Refusals> {
+    /// Returns the rows that a constraint or a trigger refused.
+    pub async fn commit(
+        &self,
+        session: Session,
+        writes: &[RowWrite<'_>],
+        afterwards: &str,
+    ) -> Result<HashMap<RowId, Error>> {
         let mut session = session.surviving_refusals();
-        let mut refusals = Refusals::default();
+        let mut refusals = HashMap::new();
         let updates = if writes.is_empty() { String::new() } else { self.revocable_updates(writes) };
         match session.commit_then(&updates, afterwards).await {
             Err(Error::Refused { .. }) if !writes.is_empty() => session.execute(UNDO).await?,
@@ -64,14 +69,12 @@ impl Table {
                 batches.extend(batch.chunks(batch.len().div_ceil(2)));
                 continue;
             };
-            // A count of 0 would not mark a lease.
+            // The table may cap the count. One of 0 would not mark a lease.
             let capped = RowWrite { retry_count: write.stored_retry_count, ..*write };
-            if (1..write.retry_count).contains(&capped.retry_count)
-                && self.try_updates(&mut session, &[capped]).await?.is_none()
+            if !(1..write.retry_count).contains(&capped.retry_count)
+                || self.try_updates(&mut session, &[capped]).await?.is_some()
             {
-                refusals.capped.push(write.id.clone());
-            } else {
-                refusals.refused.insert(write.id.clone(), error);
+                refusals.insert(write.id.clone(), error);
             }
         }
         session.commit_then("", afterwards).await?;

@@ -5,7 +5,10 @@ mod key_trust;
 mod oauth;
 mod reply;
 
-use std::{path::PathBuf, time::Instant};
+use std::{
+    path::PathBuf,
+    time::{Duration, Instant},
+};
 
 use anyhow::{Context, ensure};
 use futures_util::future::BoxFuture;
@@ -80,6 +83,11 @@ impl Destination for Fcm {
 
     fn refuses_field(&self, name: &str, has_receipt: bool) -> bool {
         body::is_reserved(name, has_receipt)
+    }
+
+    /// FCM's replies are slower than a hold should be.
+    fn default_hold(&self) -> Duration {
+        Duration::ZERO
     }
 
     fn request(&self, message: Message<'_>) -> Result<Request, Failure> {

@@ -1,0 +1,267 @@
+//! Keeps a claim's transaction open while its rows are being sent, so that a row which is answered quickly is written
+//! only once. The limit is hard: when it comes, the other rows get a lease and the transaction commits.
+//!
+//! Claims that come close together share a transaction, so a few connections serve any commit rate.
+
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+    time::{Duration, Instant},
+};
+
+use parking_lot::Mutex;
+use tokio::sync::{Notify, OwnedMappedMutexGuard, OwnedMutexGuard, OwnedSemaphorePermit, Semaphore};
+use tokio_util::sync::CancellationToken;
+
+use super::{Context, Dispatcher, Finished};
+use crate::{
+    row::{Row, Settlement, Time},
+    store::{self, ClaimTransaction, Claimed},
+};
+
+const MOST_OPEN: usize = 3;
+/// A transaction takes further claims for this long. Each commit costs MySQL as much as many rows.
+const GATHER: Duration = Duration::from_millis(10);
+/// The server ends a silent session after 5 s, as when the relay was frozen, and its locks are then gone.
+const LOCKS_LAST: Duration = Duration::from_secs(3);
+
+/// The relay's open holds.
+pub struct Holds {
+    slots: Arc<Semaphore>,
+    newest: Mutex<Option<Arc<Hold>>>,
+    /// A server that locks but does not write would let rows be sent with no trace.
+    writes_fail: AtomicBool,
+}
+
+pub struct Hold {
+    began: Instant,
+    limit: Duration,
+    /// Taken for the commit.
+    transaction: Arc<tokio::sync::Mutex<Option<ClaimTransaction>>>,
+    state: Mutex<State>,
+    last_run_ended: Notify,
+    ended: CancellationToken,
+}
+
+#[derive(Default)]
+struct State {
+    phase: Phase,
+    runs: Vec<RunState>,
+    unfinished_runs: usize,
+    results: Vec<Finished>,
+    unattempted: Vec<Unattempted>,
+    /// The next rows of an ordering key wait for this commit.
+    has_keys: bool,
+}
+
+#[derive(Default)]
+enum Phase {
+    #[default]
+    Open,
+    Committing,
+    Committed,
+    Lost(store::Error),
+}
+
+struct RunState {
+    /// The row that is being sent, or is about to be.
+    current: Option<Arc<Claimed>>,
+    held_rows: Option<OwnedSemaphorePermit>,
+}
+
+/// A row that was expired or held, to be reported once that is committed.
+pub struct Unattempted {
+    pub dispatcher: Arc<Dispatcher>,
+    pub row: Row,
+    pub settlement: Settlement,
+    pub committed_at: Option<Time>,
+}
+
+/// While it lives, the transaction is one claim's, and does not commit.
+pub type Turn = OwnedMappedMutexGuard<Option<ClaimTransaction>, ClaimTransaction>;
+
+impl Default for Holds {
+    fn default() -> Self {
+        Self { slots: Semaphore::new(MOST_OPEN).into(), newest: Mutex::default(), writes_fail: false.into() }
+    }
+}
+
+impl Holds {
+    /// Whether sends must wait for their leases' commit.
+    pub fn writes_fail(&self) -> bool {
+        self.writes_fail.load(Relaxed)
+    }
+}
+
+impl Context {
+    /// A turn in an open transaction, or in a new one that commits after `limit` at the latest.
+    pub(super) async fn join_hold(self: &Arc<Self>, limit: Duration) -> store::Result<(Arc<Hold>, Turn)> {
+        let Holds { slots, newest, .. } = &self.holds;
+        let longest_age = if slots.available_permits() > 0 { GATHER.min(limit / 2) } else { limit / 2 };
+        let shared = newest.lock().clone().filter(|hold| hold.began.elapsed() < longest_age);
+        if let Some(hold) = shared
+            && let Ok(turn) = OwnedMutexGuard::try_map(hold.transaction.clone().lock_owned().await, Option::as_mut)
+            && hold.began.elapsed() < limit / 2
+            && hold.protects_its_rows()
+        {
+            return Ok((hold, turn));
+        }
+        let slot = slots.clone().acquire_owned().await;
+        let (transaction, begun) = (Arc::<tokio::sync::Mutex<_>>::default(), self.store.begin_claims().await?);
+        let turn =
+            OwnedMutexGuard::map(transaction.clone().lock_owned().await, |place: &mut Option<_>| place.insert(begun));
+        let hold = Arc::new(Hold {
+            began: Instant::now(),
+            limit,
+            transaction,
+            state: Mutex::default(),
+            last_run_ended: Notify::new(),
+            ended: CancellationToken::new(),
+        });
+        if !limit.is_zero() {
+            *newest.lock() = Some(hold.clone());
+        }
+        let (context, to_commit) = (self.clone(), hold.clone());
+        self.attempts.spawn(async move {
+            to_commit.commit_when_ready(&context).await;
+            drop(slot);
+        });
+        Ok((hold, turn))
+    }
+}
+
+impl Hold {
+    pub fn time_left(&self) -> Duration {
+        self.limit.saturating_sub(self.began.elapsed())
+    }
+
+    /// Returns the run's number. `held_rows` is given back when the run or the hold ends.
+    pub fn add_run(&self, first: Arc<Claimed>, held_rows: Option<OwnedSemaphorePermit>) -> usize {
+        let mut state = self.state.lock();
+        state.has_keys |= first.row.ordering_key.is_some();
+        state.unfinished_runs += 1;
+        state.runs.push(RunState { current: Some(first), held_rows });
+        state.runs.len() - 1
+    }
+
+    pub fn add_unattempted(&self, rows: impl IntoIterator<Item = Unattempted>) {
+        self.state.lock().unattempted.extend(rows);
+    }
+
+    /// Moves a run on to its next row, unless the hold may end before that is answered.
+    pub fn continue_run(&self, run: usize, next: &Arc<Claimed>, reply_time: Duration) -> bool {
+        let mut state = self.state.lock();
+        let has_time = matches!(state.phase, Phase::Open) && self.time_left() > reply_time * 2;
+        if has_time {
+            state.runs[run].current = Some(next.clone());
+        }
+        has_time
+    }
+
+    /// Whether the row of a send that starts now is locked or leased.
+    pub fn protects_its_rows(&self) -> bool {
+        match self.state.lock().phase {
+            Phase::Open | Phase::Committing => self.began.elapsed() < LOCKS_LAST,
+            Phase::Committed => true,
+            Phase::Lost(_) => false,
+        }
+    }
+
+    /// Gives the result back if it comes too late for the commit.
+    pub fn answer(&self, run: usize, finished: Finished) -> Option<Finished> {
+        let mut state = self.state.lock();
+        if !matches!(state.phase, Phase::Open) {
+            return Some(finished);
+        }
+        state.runs[run].current = None;
+        state.results.push(finished);
+        None
+    }
+
+    pub fn end_run(&self, run: usize) {
+        let mut state = self.state.lock();
+        if let Some(run) = state.runs.get_mut(run) {
+            run.held_rows = None;
+        }
+        state.unfinished_runs -= 1;
+        if state.unfinished_runs == 0 {
+            self.last_run_ended.notify_one();
+        }
+    }
+
+    /// For a transaction that a claim's error has ended.
+    pub fn lose(&self, _turn: Turn, error: store::Error) -> store::Error {
+        self.state.lock().phase = Phase::Lost(error.clone());
+        self.last_run_ended.notify_one();
+        error
+    }
+
+    pub async fn committed(&self) -> store::Result<()> {
+        self.ended.cancelled().await;
+        match &self.state.lock().phase {
+            Phase::Lost(error) => Err(error.clone()),
+            _ => Ok(()),
+        }
+    }
+
+    /// Returns the transaction once every row is answered or the limit has come, unless it is lost.
+    async fn wait_until_ready(&self) -> store::Result<ClaimTransaction> {
+        loop {
+            let mut turn = self.transaction.lock().await;
+            let wake_at = {
+                let mut state = self.state.lock();
+                let ready_after = match state.unfinished_runs {
+                    0 if state.has_keys => Duration::ZERO,
+                    0 => GATHER.min(self.limit / 2),
+                    _ => self.limit,
+                };
+                if let Phase::Lost(error) = &state.phase {
+                    *turn = None;
+                    return Err(error.clone());
+                }
+                if let Some(transaction) = turn.take_if(|_| self.began.elapsed() >= ready_after) {
+                    state.phase = Phase::Committing;
+                    return Ok(transaction);
+                }
+                self.began + ready_after
+            };
+            drop(turn);
+            let _ = tokio::time::timeout_at(wake_at.into(), self.last_run_ended.notified()).await;
+        }
+    }
+
+    async fn commit_when_ready(&self, context: &Context) {
+        let transaction = self.wait_until_ready().await;
+        let (results, unanswered, unattempted) = {
+            let state = &mut *self.state.lock();
+            let unanswered: Vec<_> = state.runs.drain(..).filter_map(|run| run.current).collect();
+            (std::mem::take(&mut state.results), unanswered, std::mem::take(&mut state.unattempted))
+        };
+        let answered = results.iter().map(|finished| (&*finished.claimed, Some(&finished.settlement.change)));
+        let rows: Vec<_> = answered.chain(unanswered.iter().map(|claimed| (&**claimed, None))).collect();
+        let committed = async { transaction?.commit(&rows).await }.await;
+        if !rows.is_empty() || !unattempted.is_empty() {
+            context.holds.writes_fail.store(committed.is_err(), Relaxed);
+        }
+        self.state.lock().phase =
+            committed.as_ref().map_or_else(|error| Phase::Lost(error.clone()), |_| Phase::Committed);
+        self.ended.cancel();
+
+        let row_count = rows.len();
+        drop(unanswered);
+        let unwritten = match committed {
+            Ok(committed) => context.report_commit(committed, results, unattempted),
+            Err(error) => {
+                tracing::warn!(%error, rows = row_count, "a claim's commit failed; its results will be written later");
+                // Keys whose rows were not sent have no result to free them.
+                context.keys_lost.store(true, Relaxed);
+                results
+            }
+        };
+        for finished in unwritten {
+            let _ = context.results.send(finished).await;
+        }
+    }
+}

@@ -1,0 +1,80 @@
+//! Fits a destination's claims to its hold: whether it gets one, how long a run may be, and how many rows are held at once.
+
+use std::{sync::Arc, time::Duration};
+
+use parking_lot::Mutex;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+
+use crate::store::{Capacity, ClaimOutcome};
+
+/// Rows in one claim under a hold. More would keep the last of them waiting for its send until the hold is over.
+const LARGEST_BATCH: usize = 200;
+/// The next claim runs while the last one's rows are being sent.
+const OVERLAPPING_BATCHES: usize = 3;
+/// Of one reply in the moving averages.
+const WEIGHT: f64 = 1.0 / 16.0;
+
+pub struct Pace {
+    hold: Duration,
+    batch: usize,
+    /// A permit for each row that is under a hold and not yet answered.
+    held_rows: Arc<Semaphore>,
+    averages: Mutex<Averages>,
+}
+
+struct Averages {
+    /// Of the replies that came within the hold.
+    reply_time: Duration,
+    share_within_hold: f64,
+    /// In the last claim. With ordering keys one id brings a run.
+    rows_per_run: usize,
+}
+
+impl Pace {
+    /// `rate_batch` is how many rows the rate limit lets go at once.
+    pub fn new(hold: Duration, rate_batch: usize) -> Self {
+        let batch = LARGEST_BATCH.min(rate_batch.div_ceil(2));
+        let averages = Averages { reply_time: hold / 8, share_within_hold: 1.0, rows_per_run: 1 };
+        Self { hold, batch, held_rows: Semaphore::new(batch * OVERLAPPING_BATCHES).into(), averages: averages.into() }
+    }
+
+    /// Zero for a destination that is usually slower: its rows would be locked for longer, and leased all the same.
+    pub fn hold(&self) -> Duration {
+        if self.averages.lock().share_within_hold > 0.5 { self.hold } else { Duration::ZERO }
+    }
+
+    pub fn reply_time(&self) -> Duration {
+        self.averages.lock().reply_time
+    }
+
+    pub fn replied(&self, after: Duration) {
+        let (averages, is_within_hold) = (&mut *self.averages.lock(), after < self.hold);
+        averages.share_within_hold += (f64::from(is_within_hold) - averages.share_within_hold) * WEIGHT;
+        if is_within_hold {
+            averages.reply_time = averages.reply_time.mul_f64(1.0 - WEIGHT) + after.mul_f64(WEIGHT);
+        }
+    }
+
+    /// How many rows the next claim should select.
+    pub fn most_runs(&self) -> usize {
+        if self.hold().is_zero() { usize::MAX } else { self.batch.div_ceil(self.averages.lock().rows_per_run) }
+    }
+
+    /// Waits until so many runs may be held.
+    pub async fn reserve(&self, runs: usize) -> Option<OwnedSemaphorePermit> {
+        let rows = (runs * self.averages.lock().rows_per_run).min(self.batch);
+        self.held_rows.clone().acquire_many_owned(rows as u32).await.ok()
+    }
+
+    pub fn capacity(&self, runs: usize, time_left: Duration) -> Capacity {
+        // The load, the first send's turn and a slow reply need the rest.
+        let replies = time_left.mul_f64(0.7).div_duration_f64(self.reply_time().max(Duration::from_micros(1)));
+        Capacity { runs, rows_per_run: (replies as usize).clamp(1, self.batch), rows: self.batch }
+    }
+
+    pub fn claimed(&self, outcome: &ClaimOutcome) {
+        if let Some(rows_per_run) = outcome.rows_wanted.checked_div(outcome.runs.len()) {
+            self.averages.lock().rows_per_run = rows_per_run.max(1);
+        }
+    }
+}

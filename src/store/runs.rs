@@ -1,0 +1,169 @@
+//! Order per key. A key's first pending rows are claimed as a run, and only while none of its rows is in flight.
+//!
+//! A late commit can make two claims see different first rows. So a claim also takes a named lock for the key, without
+//! waiting, from before it looks until it has committed.
+
+use std::{
+    collections::{HashMap, HashSet},
+    sync::Arc,
+};
+
+use super::{Capacity, ClaimOutcome, ClaimTransaction, Result, Selection, Store, ordering::KeyQueue};
+use crate::row::{Newness, OrderingKey, Row, RowId, RowState, Time, Verdict};
+
+pub(super) const RELEASE_KEYS: &str = "DO RELEASE_ALL_LOCKS()";
+/// Rows this far behind a run are reached soon. Those further back are marked as blocked, so that polls pass them by.
+const NEAR_THE_FRONT: usize = 64;
+
+/// The keys that have a run in one of this relay's open transactions.
+pub(super) type RunningKeys = HashMap<OrderingKey, RunningKey>;
+
+pub(super) struct RunningKey {
+    /// The last row that is near the front, if there may be rows behind it.
+    front_end: Option<RowId>,
+    has_more_rows: bool,
+}
+
+/// One transaction's part of the [`RunningKeys`].
+pub(super) struct HeldKeys {
+    store: Arc<Store>,
+    keys: Vec<OrderingKey>,
+    has_locks: bool,
+}
+
+impl HeldKeys {
+    pub fn new(store: Arc<Store>) -> Self {
+        Self { store, keys: Vec::new(), has_locks: false }
+    }
+
+    pub fn has_locks(&self) -> bool {
+        self.has_locks
+    }
+
+    /// Returns those that have more rows waiting.
+    pub fn release(mut self) -> Vec<OrderingKey> {
+        let mut running = self.store.running_keys.lock();
+        self.keys.drain(..).filter(|key| running.remove(key).is_some_and(|key| key.has_more_rows)).collect()
+    }
+}
+
+impl Drop for HeldKeys {
+    fn drop(&mut self) {
+        let mut running = self.store.running_keys.lock();
+        for key in &self.keys {
+            running.remove(key);
+        }
+    }
+}
+
+impl ClaimTransaction {
+    /// Turns due rows into runs that may go. A run may also have rows that were not among them.
+    pub(super) async fn form_runs(
+        &mut self,
+        due: Vec<Row>,
+        capacity: Capacity,
+        now: Time,
+        outcome: &mut ClaimOutcome,
+    ) -> Result<Vec<Vec<Row>>> {
+        let (keyed, unkeyed): (Vec<_>, Vec<_>) = due.into_iter().partition(|row| row.ordering_key.is_some());
+        let mut runs: Vec<_> = unkeyed.into_iter().map(|row| vec![row]).collect();
+        outcome.rows_wanted = runs.len();
+        let keyed = self.leave_to_running_keys(keyed, now);
+        if keyed.is_empty() {
+            return Ok(runs);
+        }
+        self.held_keys.has_locks = true;
+        let depth = capacity.rows_per_run + NEAR_THE_FRONT;
+        let queues = self.store.table().lock_keys(&mut self.session, &keyed, depth, now).await?;
+        let mut rows: HashMap<_, _> = keyed.into_iter().map(|row| (row.id.clone(), row)).collect();
+
+        let (free, taken): (Vec<_>, Vec<_>) = queues.into_iter().partition(|queue| self.is_free(queue));
+        let length = (capacity.rows.saturating_sub(runs.len()) / free.len().max(1)).clamp(1, capacity.rows_per_run);
+        let others = free.iter().flat_map(|queue| queue.front.iter().take(length)).filter(|id| !rows.contains_key(id));
+        let others: Vec<_> = others.cloned().collect();
+        let mut next_rows = self.lock_due(&others).await?;
+
+        for queue in free {
+            let mut run: Vec<Row> = Vec::new();
+            for id in queue.front.iter().take(length) {
+                // Another destination's dispatcher finds its own rows.
+                let like = run.first().or_else(|| rows.get(&queue.asked_for[0]));
+                let Some(row) = rows.get(id).or(next_rows.get(id)) else { break };
+                if like.is_some_and(|like| like.destination != row.destination) {
+                    break;
+                }
+                run.extend(rows.remove(id).or_else(|| next_rows.remove(id)));
+            }
+            let waiting = queue.asked_for.iter().filter_map(|id| rows.remove(id)).collect::<Vec<_>>();
+            let Some(key) = run.first().and_then(|first| first.ordering_key.clone()) else {
+                waiting.into_iter().for_each(|row| self.block(row, now));
+                continue;
+            };
+            self.block_those_far_back(waiting, &queue, now);
+            let front_end = queue.front.last().filter(|_| queue.front.len() >= depth).cloned();
+            let running = RunningKey { front_end, has_more_rows: queue.front.len() > 1 };
+            self.store.running_keys.lock().insert(key.clone(), running);
+            self.held_keys.keys.push(key);
+            outcome.rows_wanted += queue.front.len().min(capacity.rows_per_run);
+            runs.push(run);
+        }
+        for queue in taken {
+            let waiting = queue.asked_for.iter().filter_map(|id| rows.remove(id)).collect::<Vec<_>>();
+            if queue.is_leased {
+                waiting.into_iter().for_each(|row| self.block(row, now));
+            } else {
+                // The key's holder may not know of these.
+                outcome.contended.extend(self.block_those_far_back(waiting, &queue, now));
+            }
+        }
+        Ok(runs)
+    }
+
+    /// Returns the rows whose key has no run in this relay. The others follow when that run is committed.
+    fn leave_to_running_keys(&mut self, rows: Vec<Row>, now: Time) -> Vec<Row> {
+        let store = self.store.clone();
+        let (mut running, mut others) = (store.running_keys.lock(), Vec::with_capacity(rows.len()));
+        for row in rows {
+            let Some(key) = row.ordering_key.as_ref().and_then(|key| running.get_mut(key)) else {
+                others.push(row);
+                continue;
+            };
+            key.has_more_rows = true;
+            if key.front_end.as_ref().is_some_and(|end| row.id > *end) {
+                self.block(row, now);
+            }
+        }
+        others
+    }
+
+    /// A row of this relay's may be in flight with neither a lease nor a lock, if its transaction was lost.
+    fn is_free(&self, queue: &KeyQueue) -> bool {
+        let in_progress = self.store.in_progress.lock();
+        queue.is_locked && !queue.is_leased && !queue.front.iter().any(|id| in_progress.contains(id))
+    }
+
+    /// Locks those of the rows that could go now.
+    async fn lock_due(&mut self, ids: &[RowId]) -> Result<HashMap<RowId, Row>> {
+        if ids.is_empty() {
+            return Ok(HashMap::new());
+        }
+        let (rows, moment, _) = self.lock(Selection::Ids(ids)).await?;
+        let due = self.judge(rows, moment.time, |_| Newness::Unknown).into_iter();
+        Ok(due.filter(|(_, verdict)| *verdict == Verdict::Send).map(|(row, _)| (row.id.clone(), row)).collect())
+    }
+
+    /// Returns the ids of those near the front.
+    fn block_those_far_back(&mut self, rows: Vec<Row>, queue: &KeyQueue, now: Time) -> Vec<RowId> {
+        let front: HashSet<_> = if rows.is_empty() { HashSet::new() } else { queue.front.iter().collect() };
+        let (near, far): (Vec<_>, Vec<_>) = rows.into_iter().partition(|row| front.contains(&row.id));
+        far.into_iter().for_each(|row| self.block(row, now));
+        near.into_iter().map(|row| row.id).collect()
+    }
+
+    fn block(&mut self, row: Row, now: Time) {
+        if row.state != RowState::Blocked || row.next_retry_at <= Some(now) {
+            let change = self.store.rules.block(&row, now);
+            self.change(row, change, now);
+        }
+    }
+}
