@@ -13,6 +13,7 @@ use crate::row::{RowId, Time};
 const CAPACITY: usize = 4096;
 /// An id that a claim did not find is tried again at once, and then after 1, 2, 4… ms: about four seconds in all.
 const MOST_MISSES: u32 = 13;
+const FRESH: Duration = Duration::from_secs(2);
 
 #[derive(Debug, Clone)]
 pub struct Hint {
@@ -22,15 +23,21 @@ pub struct Hint {
     /// It must have a claim to itself.
     alone: bool,
     misses: u32,
+    /// Until then the row counts as just written.
+    fresh_until: Option<Instant>,
 }
 
 impl Hint {
     pub fn polled(id: RowId) -> Self {
-        Self { id, committed_at: None, alone: false, misses: 0 }
+        Self { id, committed_at: None, alone: false, misses: 0, fresh_until: None }
     }
 
     pub fn committed(id: RowId, at: Time) -> Self {
-        Self { committed_at: Some(at), ..Self::polled(id) }
+        Self { committed_at: Some(at), ..Self::aged(id, Duration::ZERO) }
+    }
+
+    pub fn aged(id: RowId, age: Duration) -> Self {
+        Self { fresh_until: FRESH.checked_sub(age).map(|left| Instant::now() + left), ..Self::polled(id) }
     }
 
     pub fn alone(id: RowId) -> Self {
@@ -67,11 +74,11 @@ impl Hints {
     }
 
     /// Puts these last, and takes their earlier hints out.
-    pub fn push_again(&self, ids: Vec<RowId>) {
-        let pushed: HashSet<_> = ids.iter().collect();
+    pub fn push_again(&self, hints: Vec<Hint>) {
+        let pushed: HashSet<_> = hints.iter().map(|hint| &hint.id).collect();
         self.state.lock().ready.retain(|hint| !pushed.contains(&hint.id));
         // Those that are dropped are still the poller's to find.
-        let _ = self.push(ids.into_iter().map(Hint::polled));
+        let _ = self.push(hints);
     }
 
     pub fn is_empty(&self) -> bool {
@@ -124,15 +131,19 @@ impl Hints {
     pub fn take(&self, most: usize, order: Order) -> Vec<Hint> {
         let ready = &mut self.state.lock().ready;
         let mut batch: Vec<Hint> = Vec::with_capacity(most.min(ready.len()));
-        while batch.len() < most && batch.first().is_none_or(|first| !first.alone) {
-            let fits = |hint: &mut Hint| !hint.alone || batch.is_empty();
-            let Some(hint) = (match order {
-                Order::OldestFirst => ready.pop_front_if(fits),
-                Order::NewestFirst => ready.pop_back_if(fits),
-            }) else {
-                break;
+        while let Some(newest) = ready.back()
+            && batch.len() < most
+            && batch.first().is_none_or(|first| !first.alone)
+        {
+            let place = match order {
+                Order::OldestFirst => 0,
+                Order::NewestFirst if newest.fresh_until > Some(Instant::now()) || fastrand::bool() => ready.len() - 1,
+                Order::NewestFirst => fastrand::usize(..ready.len()),
             };
-            batch.push(hint);
+            if ready[place].alone && !batch.is_empty() {
+                break;
+            }
+            batch.extend(ready.remove(place));
         }
         batch
     }
@@ -141,5 +152,6 @@ impl Hints {
 #[derive(Clone, Copy)]
 pub enum Order {
     OldestFirst,
+    /// Once none is fresh, every other one is taken at random: good rows may lie in the middle of bad ones.
     NewestFirst,
 }

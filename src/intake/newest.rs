@@ -2,7 +2,12 @@
 
 use std::{sync::Arc, time::Duration};
 
-use crate::{dispatch::Dispatcher, policy::FailurePolicy, store};
+use crate::{
+    dispatch::{Dispatcher, Hint},
+    policy::FailurePolicy,
+    row::between,
+    store,
+};
 
 const INTERVAL: Duration = Duration::from_millis(400);
 
@@ -23,8 +28,12 @@ pub async fn hint_newest_rows(dispatcher: Arc<Dispatcher>) {
 }
 
 async fn look_up(dispatcher: &Dispatcher) -> store::Result<()> {
+    let store = &dispatcher.context.store;
     for route in dispatcher.routes(false).await? {
-        dispatcher.hints.push_again(dispatcher.context.store.newest_untried(&route).await?);
+        let untried = store.newest_untried(&route).await?.into_iter();
+        dispatcher
+            .hints
+            .push_again(untried.map(|(created_at, id)| Hint::aged(id, between(created_at, store.now()))).collect());
     }
     Ok(())
 }

@@ -12,8 +12,8 @@ const LARGEST_BUDGET: usize = 1000;
 const NEW_ROW_PROBE_INTERVAL: Duration = Duration::from_millis(333);
 /// Probes that were not needed are saved up, for a transaction that has bad rows after a good one.
 const SAVED_NEW_ROW_PROBES: u32 = 8;
-/// Old rows probe at a tenth of the time that the failures have lasted, within these bounds.
-const OLD_ROW_PROBE_INTERVALS: [Duration; 2] = [Duration::from_secs(1), Duration::from_secs(30)];
+const FIRST_OLD_ROW_PROBE_INTERVAL: Duration = Duration::from_millis(10);
+const OLD_ROW_PROBE_INTERVAL: Duration = Duration::from_secs(1);
 
 pub struct CircuitBreaker {
     queue: Queue,
@@ -56,9 +56,8 @@ impl CircuitBreaker {
         self.streak.get_or_insert((0, sent_at)).0 += 1;
     }
 
-    pub fn open(&mut self, now: Instant) {
+    pub fn open(&mut self) {
         self.budget = 0;
-        self.streak.get_or_insert((0, now));
     }
 
     pub fn next_probe(&self) -> Instant {
@@ -77,11 +76,12 @@ impl CircuitBreaker {
     }
 
     fn probe_interval(&self) -> Duration {
-        let [shortest, longest] = OLD_ROW_PROBE_INTERVALS;
-        let failing_for = self.streak.map_or(Duration::ZERO, |(_, since)| self.last_probe - since);
         match self.queue {
             Queue::Hints => NEW_ROW_PROBE_INTERVAL,
-            Queue::Poller => (failing_for / 10).clamp(shortest, longest),
+            // The gaps double from the first failure, because a limit on the rate has room again soon.
+            Queue::Poller => self.streak.map_or(OLD_ROW_PROBE_INTERVAL, |(_, since)| {
+                (self.last_probe - since).clamp(FIRST_OLD_ROW_PROBE_INTERVAL, OLD_ROW_PROBE_INTERVAL)
+            }),
         }
     }
 }

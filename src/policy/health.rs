@@ -13,6 +13,7 @@ const BAD: f64 = 0.25;
 const GOOD: f64 = 0.4;
 /// A success that no failure follows for this long ends an outage, where too few rows wait to show more.
 const CALM: Duration = Duration::from_secs(3);
+const STRAY_MEMORY: Duration = Duration::from_secs(600);
 /// Enough for the other failures of one batch to come in.
 const SHORTEST_PATIENCE: Duration = Duration::from_millis(100);
 
@@ -23,6 +24,7 @@ pub struct RowHistory {
     /// `None` before its first try.
     failed_at: Option<Instant>,
     has_spent_a_retry: bool,
+    is_ordered: bool,
     /// How long a failure may wait for other rows' results.
     pub(super) patience: Duration,
 }
@@ -36,6 +38,7 @@ impl RowHistory {
             id: row.id.clone(),
             failed_at: row.was_tried().then_some(failed_at),
             has_spent_a_retry: row.retry_count > 0,
+            is_ordered: row.ordering_key.is_some(),
             // No longer than the row would wait anyway.
             patience: retries.wait_after(row.retry_count).unwrap_or(SILENCE).clamp(SHORTEST_PATIENCE, SILENCE),
         }
@@ -110,6 +113,10 @@ impl Health {
         self.newest_accepted > request
     }
 
+    pub fn retries_passed_since_it_failed(&self, row: &RowHistory) -> bool {
+        row.failed_at.is_some() && self.last_success_at_retry > row.failed_at
+    }
+
     pub fn is_known_bad(&self, row: &RowHistory) -> bool {
         row.has_spent_a_retry && self.looks_bad(row)
     }
@@ -122,7 +129,10 @@ impl Health {
     /// new rows pass.
     pub fn is_singled_out(&self, row: &RowHistory, failed_at: Instant, in_flight: usize) -> bool {
         let is_followed_by_success = self.last_success >= Some(failed_at) && self.failed.first.is_none();
-        let is_lone = self.failed.is_only(&row.id) && in_flight == 0;
+        // A key's rows fail one at a time, so each seems alone, even in an outage with stray successes.
+        let follows_a_stray =
+            self.last_success_at_retry.is_some_and(|at| Some(at) == self.last_success && failed_at - at < STRAY_MEMORY);
+        let is_lone = self.failed.is_only(&row.id) && in_flight == 0 && !(row.is_ordered && follows_a_stray);
         is_followed_by_success || is_lone || (self.looks_bad(row) && self.unexplained.first.is_none())
     }
 
@@ -180,6 +190,6 @@ impl Health {
     fn looks_bad(&self, row: &RowHistory) -> bool {
         row.failed_at.is_some()
             && self.last_success_at_first_try > row.failed_at
-            && self.last_success_at_retry < row.failed_at
+            && !self.retries_passed_since_it_failed(row)
     }
 }

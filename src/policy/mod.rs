@@ -59,6 +59,7 @@ pub struct Suspect {
     request: Request,
     failed_at: Instant,
     fault_if_own: Fault,
+    may_be_overload: bool,
 }
 
 impl Suspect {
@@ -147,7 +148,8 @@ impl FailurePolicy {
         self.health.failed(request.slot, &request.row);
 
         let is_outage = request.began_in_outage || self.health.is_down();
-        let undecided = |fault_if_own| Judgement::Undecided(Suspect { request, failed_at: now, fault_if_own });
+        let undecided =
+            |fault_if_own| Judgement::Undecided(Suspect { request, failed_at: now, fault_if_own, may_be_overload });
         match failure.fault {
             _ if came_with_load => Judgement::Failed(Fault::Overload),
             _ if is_outage => Judgement::Failed(Fault::Destination),
@@ -160,8 +162,10 @@ impl FailurePolicy {
 
     /// `None` while it is too early to tell.
     pub fn judge(&self, suspect: &Suspect, now: Instant) -> Option<Fault> {
-        let Suspect { request, failed_at, fault_if_own } = suspect;
-        let is_own = if !self.health.is_good() {
+        let Suspect { request, failed_at, fault_if_own, may_be_overload } = suspect;
+        // A limit on the rate refuses any row, with few requests in flight. Then trying again works for others.
+        let is_bad_luck = *may_be_overload && self.health.retries_passed_since_it_failed(&request.row);
+        let is_own = if !self.health.is_good() || is_bad_luck {
             false
         } else if self.health.has_accepted_one_after(request.slot.number) {
             true
@@ -237,14 +241,14 @@ impl FailurePolicy {
             return;
         }
         self.health.declare_down(now);
-        self.breakers.iter_mut().for_each(|breaker| breaker.open(now));
+        self.breakers.iter_mut().for_each(CircuitBreaker::open);
     }
 }
 
 /// Failures with no success for this long are more than a hiccup.
 const SILENCE: Duration = Duration::from_secs(1);
-/// Longer than the longest gap between two probes.
-const ROWS_STILL_PROBE: Duration = Duration::from_secs(45);
+/// Longer than a row waits after it is handed back.
+const ROWS_STILL_PROBE: Duration = Duration::from_secs(35);
 
 #[cfg(test)]
 pub mod simulation;

@@ -303,3 +303,38 @@ fn the_limit_follows_a_destination_that_turns_slow_without_being_full() {
         assert_prompt(&run, |row| row > (rate * 70.0) as usize);
     });
 }
+
+#[test]
+fn a_limit_on_the_rate_ends_no_row() {
+    for_seeds(40, |rng| {
+        let (rate, burst) = (any_magnitude(rng, 2.0..500.0), any_magnitude(rng, 1.0..100.0));
+        let (rows, asked_wait) = ((rate * 50.0) as usize, rng.bool().then_some(SECOND));
+        println!("it takes {rate:.1} a second, {burst:.0} at once, and asks for {asked_wait:?}");
+        let (mut tokens, mut last) = (burst, Duration::ZERO);
+        let receiver = Box::new(move |now: Duration, _| {
+            (tokens, last) = (burst.min(tokens + (now - last).as_secs_f64() * rate), now);
+            let is_accepted = tokens >= 1.0;
+            tokens -= f64::from(is_accepted);
+            let refusal = || Cause::RateLimited.because(Fault::Overload, "").retry_after(asked_wait);
+            (QUICK, is_accepted.then_some(()).ok_or_else(refusal))
+        });
+
+        let run = simulate(scenario(rng, vec![Duration::ZERO; rows], receiver, SECOND * 200));
+
+        assert_eq!(run.count(Status::Sent), rows);
+        assert!(run.retries_spent() as usize <= rows / 20 + 5, "{} retries", run.retries_spent());
+    });
+}
+
+#[test]
+fn rows_that_failed_in_an_outage_are_not_kept_behind_bad_ones_for_long() {
+    for_seeds(20, |rng| {
+        let (bad_rows, good_rows) = (rng.usize(2..100), rng.usize(1..20));
+        let commits = [vec![Duration::ZERO; bad_rows], vec![SECOND * 600; good_rows]].concat();
+        let receiver = refusing(Refusal::Plain, QUICK, move |now, row| row < bad_rows || now < SECOND * 640);
+
+        let run = simulate(scenario(rng, commits, receiver, SECOND * (60 + 2 * bad_rows as u32)));
+
+        assert_eq!(run.count(Status::Sent), good_rows);
+    });
+}

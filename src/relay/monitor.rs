@@ -57,9 +57,10 @@ pub async fn watch_writes(store: Arc<Store>) {
 /// Also frees the held rows that it counts, once new rows have shown that the time zone is right.
 pub async fn watch_backlog(router: Arc<Router>) {
     let Context { store, metrics, .. } = &*router.context;
+    let mut is_zone_cleared = false;
     loop {
         let mut interval = BACKLOG_INTERVAL;
-        let is_zone_cleared = store.take_zone_cleared();
+        is_zone_cleared |= store.take_zone_cleared();
         // On an error the gauges keep their values, and `database_up` or the poller tells why.
         if let Ok(Ok(backlog)) = tokio::time::timeout(LONGEST_BACKLOG_INTERVAL, store.backlog()).await {
             metrics.pending_rows.set(backlog.pending as i64);
@@ -69,9 +70,13 @@ pub async fn watch_backlog(router: Arc<Router>) {
             metrics.held_rows.set(backlog.held as i64);
             let rows = (backlog.pending + backlog.scheduled) as f64;
             interval = BACKLOG_INTERVAL_PER_ROW.mul_f64(rows).clamp(BACKLOG_INTERVAL, LONGEST_BACKLOG_INTERVAL);
-            if is_zone_cleared && backlog.held > 0 {
+            is_zone_cleared &= backlog.held > 0;
+            if is_zone_cleared {
                 match store.release_held().await {
-                    Ok(rows) => tracing::info!(rows, "new rows show no wrong time zone, so the held ones go on"),
+                    Ok(rows) => {
+                        tracing::info!(rows, "new rows show no wrong time zone, so the held ones go on");
+                        is_zone_cleared = (rows as u64) < backlog.held;
+                    }
                     Err(error) => tracing::error!(%error, "cannot free the held rows"),
                 }
                 router.ring();

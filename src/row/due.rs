@@ -51,10 +51,12 @@ impl Rules {
 
     fn judge_by_its_times(&self, row: &Row, now: Time) -> Verdict {
         let next_retry_at = row.next_retry_at.unwrap_or(now);
+        // A writer may backdate `created_at`, and leave the other times to the table's defaults.
+        let written_at = row.updated_at.map_or(row.created_at, |updated_at| updated_at.max(row.created_at));
         let due_at = match row.state {
             RowState::Ended | RowState::Held => return Verdict::Leave(None),
             RowState::Leased if next_retry_at > now => return Verdict::Leave(Some(next_retry_at)),
-            RowState::New if self.is_head_start(next_retry_at - row.created_at) => now,
+            RowState::New if self.is_head_start(next_retry_at - written_at) => now,
             // Its turn comes when its key is free, which the claim looks up.
             RowState::Blocked => now,
             _ => next_retry_at,

@@ -19,7 +19,8 @@ const MOST_ROUTES: usize = 64;
 /// How far a writer's clock may be ahead and its rows still be swept at once, where the sweep has an end.
 const SWEEP_SKEW: Duration = Duration::from_secs(60);
 const CLOCK_SLACK: Duration = Duration::from_secs(1);
-const NEWEST_PAGE: usize = 200;
+const SEARCHED_FOR_UNTRIED: usize = 3000;
+const MOST_UNTRIED: usize = 1000;
 
 /// The pending rows that have one value in the destination column: a range of the due index.
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
@@ -177,7 +178,7 @@ impl Store {
             end = format!("{next} <= {}", time_literal(next.latest_wall(now + self.rules.head_start + SWEEP_SKEW)));
         }
         let sql = format!(
-            "SELECT {id}, {next}, {created_at}, {is_new}, IF({is_leased}, {updated_at}, NULL) FROM {}",
+            "SELECT {id}, {next}, {created_at}, {is_new}, {is_leased}, {updated_at} FROM {}",
             table.page(route, after, &end, limit)
         );
         let page = self.pool.session().await?.rows(&sql).await?;
@@ -185,15 +186,17 @@ impl Store {
         let (is_full, mut swept) = (page.len() == limit, Swept::default());
         for mut cells in page {
             let (id, next_wall, created_wall) = (table.read_id(&mut cells)?, cells.wall(), cells.wall());
-            let (is_new, leased_at) = (cells.flag(), cells.wall().map(|wall| updated_at.past(wall, now)));
-            let lease_end = leased_at.zip(next_wall).map(|(leased_at, wall)| {
-                let created = created_wall.map_or(now, |wall| created_at.past(wall, now));
-                table.lease_end(next.planned(wall, leased_at), created, Some(leased_at))
-            });
-            let has_head_start = |(next, created)| self.rules.is_head_start(table.first_delay(created, next, now));
-            if (is_new && next_wall.zip(created_wall).is_some_and(has_head_start))
-                || lease_end.is_some_and(|end| end <= now)
-            {
+            let (is_new, is_leased, updated) =
+                (cells.flag(), cells.flag(), cells.wall().map(|wall| updated_at.past(wall, now)));
+            let created = created_wall.map_or(now, |wall| created_at.past(wall, now));
+            let due_at = next_wall.map(|wall| next.planned(wall, updated.unwrap_or(created)));
+            let lease_end = due_at.filter(|_| is_leased).map(|due_at| table.lease_end(due_at, created, updated));
+            let delays = [
+                next_wall.zip(created_wall).map(|(next, created)| table.first_delay(created, next, now)),
+                due_at.zip(updated).map(|(due_at, updated)| due_at - updated),
+            ];
+            let has_head_start = delays.into_iter().flatten().any(|delay| self.rules.is_head_start(delay));
+            if (is_new && has_head_start) || lease_end.is_some_and(|end| end <= now) {
                 swept.found.push(id.clone());
             } else {
                 swept.first_lease_end = swept.first_lease_end.into_iter().chain(lease_end).min();
@@ -204,18 +207,23 @@ impl Store {
         Ok(swept)
     }
 
-    /// The newest rows that may go and have not been tried, oldest first. It looks where a new row would be in the
+    /// The newest rows that may go and have not been tried, by their `created_at`. It looks where a new row would be in the
     /// due index: with a head start, without one, and with no due time.
-    pub async fn newest_untried(&self, route: &Route) -> Result<Vec<RowId>> {
+    pub async fn newest_untried(&self, route: &Route) -> Result<Vec<(Time, RowId)>> {
         let (table, now) = (self.table(), self.now());
-        let Table { id, next_retry_at: next, .. } = &*table;
+        let Table { id, name, next_retry_at: next, .. } = &*table;
         let due_by = |time: Time| format!("{next} <= {}", time_literal(next.latest_wall(time + CLOCK_SLACK)));
         let mut places = vec![due_by(now), due_by(now + self.rules.head_start)];
         places.dedup();
         places.extend(next.nullable.then(|| format!("{next} IS NULL")));
         let (columns, rows) = (table.row_columns(), table.pending_on(route));
+        let (is_new, newest_first) = (table.is_in(RowState::New), format!("ORDER BY {next} DESC, {id} DESC"));
         let select = |place| {
-            format!("SELECT {columns} FROM {rows} AND {place} ORDER BY {next} DESC, {id} DESC LIMIT {NEWEST_PAGE};")
+            format!(
+                "SELECT {columns} FROM ( \
+                     SELECT {id} AS relay_id, {is_new} AS relay_new FROM {rows} AND {place} {newest_first} LIMIT {SEARCHED_FOR_UNTRIED} \
+                 ) relay_page STRAIGHT_JOIN {name} ON {id} = relay_id WHERE relay_new {newest_first} LIMIT {MOST_UNTRIED};"
+            )
         };
 
         let mut untried = BTreeSet::new();
@@ -225,7 +233,7 @@ impl Store {
                 untried.insert((row.created_at, row.id));
             }
         }
-        Ok(untried.into_iter().map(|(_, id)| id).collect())
+        Ok(untried.into_iter().collect())
     }
 
     /// Each row's route. It reads uncommitted rows, because the binlog announces a row before it is visible.

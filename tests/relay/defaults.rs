@@ -115,3 +115,16 @@ async fn a_replay_keeps_the_message_id_and_unique_ids_can_be_turned_off() {
     let ids = webhook_ids(&outbox);
     assert_eq!((&ids[1], ids[2].as_str()), (&ids[0], "1"));
 }
+
+#[tokio::test]
+async fn a_backdated_row_goes_at_once() {
+    for binlog in [true, false] {
+        let outbox = Outbox::new().await;
+        let _relay = outbox.relay().set("binlog.enabled", binlog).start().await;
+
+        outbox.insert_many(120, "payload, created_at", "n, NOW() - INTERVAL (n + 1) MINUTE").await;
+
+        outbox.wait_for_count("status = 'SENT'", 120).await;
+        assert_eq!(outbox.count("updated_at < next_retry_at").await, 120);
+    }
+}

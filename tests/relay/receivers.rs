@@ -129,6 +129,44 @@ async fn an_outage_that_lets_a_request_through_now_and_then_ends_no_row() {
 }
 
 #[tokio::test]
+async fn such_an_outage_ends_none_of_an_ordering_keys_later_rows() {
+    let outbox = Outbox::new().await;
+    let mut requests = 0;
+    outbox.hook.script(move |_| {
+        requests += 1;
+        Reply::status(if [2, 5, 8].contains(&requests) || requests > 8 { 200 } else { 503 })
+    });
+    let _relay = outbox.relay().set("retry.backoff", r#"["100ms"]"#).set("retry.slow_lane", 0).start().await;
+
+    outbox.insert_many(10, "payload, ordering_key", "n, 'key'").await;
+
+    outbox.wait_for_count("status = 'PENDING'", 0).await;
+    assert_eq!(outbox.count("status = 'SENT'").await, 10);
+}
+
+#[tokio::test]
+async fn good_rows_are_found_in_the_middle_of_a_backlog_of_bad_ones() {
+    let run = async |is_before_the_start: bool| {
+        let outbox = Outbox::new().await;
+        let bad = Reply::status(400).after(Duration::from_millis(200));
+        outbox.hook.script(move |request| if request.body == "bad" { bad.clone() } else { Reply::ok() });
+        let values = "IF(n BETWEEN 700 AND 899, 'good', 'bad'), NOW()";
+        let insert = async || outbox.insert_many(1600, "payload, next_retry_at", values).await;
+        if is_before_the_start {
+            insert().await;
+        }
+        let _relay = outbox.relay().start().await;
+        if !is_before_the_start {
+            insert().await;
+        }
+
+        // Probes that walk in from the two ends would take minutes.
+        outbox.wait_for_count("status = 'SENT'", 200).await;
+    };
+    tokio::join!(run(true), run(false));
+}
+
+#[tokio::test]
 async fn a_small_receiver_gets_about_as_many_requests_as_it_has_workers() {
     const WORKERS: usize = 10;
     const ROWS: usize = 600;
