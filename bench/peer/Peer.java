@@ -39,7 +39,7 @@ public final class Peer implements DebeziumEngine.ChangeConsumer<ChangeEvent<Sou
         messages = new Messages(settings.get("templates"));
         var settler = new Settler(List.of(connect(settings), connect(settings)));
         var account = new ServiceAccount(new File(settings.get("key_file").asText()));
-        sender = new Sender(settings.get("endpoint").asText(), account, settler::accepted);
+        sender = new Sender(settings.get("endpoint").asText(), account, settings.get("in_flight").asInt(), settler::accepted);
     }
 
     public static void main(String[] arguments) throws Exception {

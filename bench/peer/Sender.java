@@ -1,21 +1,19 @@
-import io.grpc.netty.shaded.io.netty.bootstrap.Bootstrap;
-import io.grpc.netty.shaded.io.netty.buffer.Unpooled;
-import io.grpc.netty.shaded.io.netty.channel.*;
-import io.grpc.netty.shaded.io.netty.channel.epoll.*;
-import io.grpc.netty.shaded.io.netty.handler.codec.http.*;
-import io.grpc.netty.shaded.io.netty.util.AsciiString;
+import io.netty.bootstrap.Bootstrap;
+import io.netty.buffer.Unpooled;
+import io.netty.channel.*;
+import io.netty.channel.epoll.*;
+import io.netty.handler.codec.http.*;
+import io.netty.util.AsciiString;
 import java.net.URI;
 import java.util.ArrayDeque;
 import java.util.Deque;
 import java.util.concurrent.Semaphore;
 import java.util.function.LongConsumer;
 
-/** Sends over kept-alive HTTP/1.1 connections on one event loop. The wheel has a whole Netty inside gRPC's jar. */
+/** Sends over kept-alive HTTP/1.1 connections on one event loop. */
 final class Sender {
-    private static final int IN_FLIGHT = 1000;
-
-    private final Semaphore slots = new Semaphore(IN_FLIGHT);
-    private final EventLoop loop = new EpollEventLoopGroup(1).next();
+    private final Semaphore slots;
+    private final EventLoop loop = new MultiThreadIoEventLoopGroup(1, EpollIoHandler.newFactory()).next();
     /** Touched only on the event loop. */
     private final Deque<Lane> idle = new ArrayDeque<>();
     private final Bootstrap bootstrap;
@@ -24,7 +22,8 @@ final class Sender {
     private final AsciiString authorization;
     private final LongConsumer onAccepted;
 
-    Sender(String endpoint, ServiceAccount account, LongConsumer onAccepted) throws Exception {
+    Sender(String endpoint, ServiceAccount account, int inFlight, LongConsumer onAccepted) throws Exception {
+        slots = new Semaphore(inFlight);
         URI uri = URI.create(endpoint);
         bootstrap = new Bootstrap().group(loop).channel(EpollSocketChannel.class).remoteAddress(uri.getHost(), uri.getPort());
         path = "/v1/projects/" + account.project() + "/messages:send";

@@ -53,6 +53,9 @@ pub struct Options {
     /// Rows sent before anything is measured. Debezium needs the default; the relay, a few thousand
     #[arg(long, default_value = "180000", value_name = "ROWS")]
     warm_up: NonZeroU64,
+    /// The most requests that Debezium's driver keeps in flight. The default is the relay's
+    #[arg(long, default_value_t = 1500, value_name = "REQUESTS", value_parser = clap::value_parser!(u32).range(1..))]
+    debezium_in_flight: u32,
     /// Records the relay's drain into this file with `perf record`. The last run's is kept
     #[arg(long, value_name = "FILE")]
     #[serde(skip)]
@@ -120,7 +123,7 @@ type Medians = BTreeMap<Contender, Figures>;
 
 pub async fn run(lab: &Lab, options: &Options) -> Result<()> {
     let needs_peer = options.contenders.iter().any(|contender| contender.peer_settings().is_some());
-    let peer = needs_peer.then(Installation::prepare).transpose()?;
+    let peer = needs_peer.then(|| Installation::prepare(options.debezium_in_flight)).transpose()?;
     let server = lab.server(Mysql::dedicated()).await?;
 
     let mut runs = BTreeMap::<Contender, Vec<Figures>>::new();
