@@ -62,11 +62,12 @@ impl Lab {
         Ok(server)
     }
 
-    /// The relay with a file from `config/`, no rate limit, and the user's overrides.
-    pub fn relay(&self, config: &str) -> RelayCommand {
+    /// The relay with a file from `config/`, no rate limit, these `keys`, and above all the user's overrides.
+    pub fn relay(&self, config: &str, keys: &[(&str, &str)]) -> RelayCommand {
         let command = RelayCommand::new(&self.relay).config(repository().join("config").join(config));
         let command = command.set("dispatch.rate_limit", 0);
-        self.options.overrides.iter().fold(command, |command, (key, value)| command.set(key, value))
+        let overrides = self.options.overrides.iter().map(|(key, value)| (key.as_str(), value.as_str()));
+        keys.iter().copied().chain(overrides).fold(command, |command, (key, value)| command.set(key, value))
     }
 
     /// What a reader needs to know of where figures came from.

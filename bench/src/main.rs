@@ -8,6 +8,7 @@ mod lab;
 mod peer;
 mod perf;
 mod stage;
+mod targets;
 mod usage;
 mod wide;
 

@@ -1,9 +1,10 @@
 //! The relay beside Debezium, in interleaved rounds.
 
+mod contender;
 mod plot;
 mod targets;
 
-use std::{collections::BTreeMap, num::NonZeroU64, path::PathBuf};
+use std::{collections::BTreeMap, num::NonZeroU64, path::PathBuf, time::Duration};
 
 use anyhow::{Context, Result};
 use clap::ValueEnum;
@@ -11,33 +12,40 @@ use serde::Serialize;
 use serde_json::json;
 use testkit::Mysql;
 
+use self::contender::{Contender, SLOW_REPLY_MS, Trial};
 use crate::{
     figures::{self, Case, Figures, Metric, Rounded},
     lab::Lab,
-    peer::{Installation, Settings},
+    peer::Installation,
     perf::Recording,
-    stage::{Setup, Shape, Stage},
+    stage::{BinlogPosition, Shape, Stage},
 };
 
 /// The warm-up's rows come as several backlogs, since a JIT also has to see one begin and end.
 const WARM_UP_DRAINS: u64 = 3;
 const WARM_UP_ROWS_PER_COMMIT: u64 = 50;
+/// Enough for a sender to open the connections that a new reply time needs.
+const ROWS_TO_ADAPT: u64 = 6000;
 const WARM_JIT_PERCENT: f64 = 10.0;
 
-const HEADLINE: [Metric; 6] = [
+const HEADLINE: [Metric; 7] = [
     Metric::LatencyP50Ms,
     Metric::LatencyP99Ms,
     Metric::RowsPerSecond,
     Metric::OwnCpuUsPerRow,
     Metric::MysqlCpuUsPerRow,
     Metric::PeakMemoryMb,
+    Metric::BinlogBytesPerRow,
 ];
 
 #[derive(clap::Args, Serialize)]
 pub struct Options {
-    /// Separated by commas [default: all]
-    #[arg(long, value_delimiter = ',', default_values_t = Contender::value_variants().to_vec(), hide_default_value = true, value_enum)]
+    /// Separated by commas
+    #[arg(long, value_delimiter = ',', default_value = "debezium,relay,relay-hold", value_enum)]
     contenders: Vec<Contender>,
+    /// The receiver's reply times, separated by commas [default: each contender's own, of 5, 20 and 100]
+    #[arg(long, value_delimiter = ',', value_name = "MS")]
+    reply_ms: Option<Vec<u64>>,
     /// Each figure is the median of this many runs
     #[arg(long, default_value = "3")]
     rounds: NonZeroU64,
@@ -73,60 +81,14 @@ enum Part {
     Drain,
 }
 
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, ValueEnum, Serialize)]
-#[serde(rename_all = "kebab-case")]
-enum Contender {
-    DebeziumDefaults,
-    Debezium,
-    Relay,
-    RelayHttp2,
-    RelayOwnFcm,
-    RelayOwnWebhook,
-}
-
-impl Contender {
-    fn label(self) -> &'static str {
-        match self {
-            Self::DebeziumDefaults => "Debezium, defaults",
-            Self::Debezium => "Debezium, tuned",
-            Self::Relay => "relay",
-            Self::RelayHttp2 => "relay, HTTP/2 and TLS",
-            Self::RelayOwnFcm => "relay, own table, FCM",
-            Self::RelayOwnWebhook => "relay, own table, webhook",
-        }
-    }
-
-    fn setup(self) -> Setup {
-        match self {
-            Self::DebeziumDefaults | Self::Debezium | Self::Relay => Setup::Rental,
-            Self::RelayHttp2 => Setup::RentalOverHttp2,
-            Self::RelayOwnFcm => Setup::OwnTableToFcm,
-            Self::RelayOwnWebhook => Setup::OwnTableToWebhook,
-        }
-    }
-
-    fn peer_settings(self) -> Option<Settings> {
-        match self {
-            Self::DebeziumDefaults => Some(Settings::Default),
-            Self::Debezium => Some(Settings::Tuned),
-            _ => None,
-        }
-    }
-
-    /// The relay's other setups have targets for their drain alone.
-    fn is_variant(self) -> bool {
-        !matches!(self.setup(), Setup::Rental)
-    }
-}
-
-type Medians = BTreeMap<Contender, Figures>;
+type Medians = BTreeMap<Trial, Figures>;
 
 pub async fn run(lab: &Lab, options: &Options) -> Result<()> {
     let needs_peer = options.contenders.iter().any(|contender| contender.peer_settings().is_some());
     let peer = needs_peer.then(|| Installation::prepare(options.debezium_in_flight)).transpose()?;
     let server = lab.server(Mysql::dedicated()).await?;
 
-    let mut runs = BTreeMap::<Contender, Vec<Figures>>::new();
+    let mut runs = BTreeMap::<Trial, Vec<Figures>>::new();
     let mut order = options.contenders.clone();
     for round in 1..=options.rounds.get() {
         for &contender in &order {
@@ -137,69 +99,95 @@ pub async fn run(lab: &Lab, options: &Options) -> Result<()> {
             } else {
                 stage.start_relay().await;
             }
-            let figures = measure(&stage, contender, options).await?;
+            let reply_times = options.reply_ms.as_deref().unwrap_or(contender.reply_ms());
+            for (index, &reply_ms) in reply_times.iter().enumerate() {
+                stage.receiver.set_reply_time(Duration::from_millis(reply_ms));
+                if index == 0 {
+                    warm_up(&stage, options).await;
+                } else {
+                    stage.warm_up_with_backlog(ROWS_TO_ADAPT.min(options.warm_up.get())).await;
+                }
+                let trial = Trial { reply_ms, contender };
+                let figures = measure(&stage, trial, options).await?;
+                eprintln!("Round {round}, {trial}: {}", summary(&figures));
+                runs.entry(trial).or_default().push(figures);
+            }
             stage.finish().await;
-            let summary: Vec<String> =
-                figures.iter().map(|(metric, value)| format!("{} {}", metric.heading(), Rounded(*value))).collect();
-            eprintln!("Round {round}, {}: {}", contender.label(), summary.join("; "));
-            runs.entry(contender).or_default().push(figures);
         }
         // No contender always has the same one before it.
         order.reverse();
     }
 
-    let medians: Medians = runs.iter().map(|(contender, runs)| (*contender, figures::medians(runs))).collect();
-    let cases: Vec<Case> =
-        medians.iter().map(|(contender, figures)| Case::new(contender.label(), [figures.clone()])).collect();
-    let verdicts = targets::judge(&medians);
-    println!("Every row arrived exactly once. MySQL {}, medians of {}.\n", server.version(), options.rounds);
-    println!("{}\n", figures::table(&cases, |metric| HEADLINE.contains(&metric)));
-    if !verdicts.is_empty() {
-        println!("{}\n", targets::table(&verdicts));
-    }
-    warn_of_cold_jit(&medians);
-    let conditions = lab.conditions(server.version());
-    let results =
-        json!({"conditions": conditions, "options": options, "medians": medians, "targets": verdicts, "runs": runs});
-    lab.save("compare.json", &format!("{results:#}\n"))?;
-    lab.save("compare.svg", &plot::svg(&medians))
+    report(lab, options, server.version(), runs)
 }
 
-async fn measure(stage: &Stage, contender: Contender, options: &Options) -> Result<Figures> {
-    let shape = Shape::default();
-    let measures_latency = options.only.map_or(!contender.is_variant(), |part| part == Part::Latency);
+async fn warm_up(stage: &Stage, options: &Options) {
     for _ in 0..WARM_UP_DRAINS {
-        stage.drain(options.warm_up.get().div_ceil(WARM_UP_DRAINS), shape).await;
+        stage.warm_up_with_backlog(options.warm_up.get().div_ceil(WARM_UP_DRAINS)).await;
     }
-
-    let mut figures = Figures::new();
-    if measures_latency {
+    if options.only != Some(Part::Drain) {
         stage.warm_up_with_commits(options.warm_up.get().div_ceil(WARM_UP_ROWS_PER_COMMIT)).await;
-        figures.extend(stage.latency(options.commits.get(), shape).await);
+    }
+}
+
+async fn measure(stage: &Stage, trial: Trial, options: &Options) -> Result<Figures> {
+    let mut figures = Figures::new();
+    // The latency with slow replies has no target, so it is taken only on request.
+    if options.only.map_or(trial.reply_ms < SLOW_REPLY_MS, |part| part == Part::Latency) {
+        figures.extend(stage.latency(options.commits.get(), Shape::default()).await);
     }
     if options.only != Some(Part::Latency) {
-        let backlog = stage.prepare_backlog(options.rows.get(), shape).await;
-        let profiled = stage.sender_pids().next().filter(|_| contender.peer_settings().is_none());
-        let recording = match profiled.zip(options.perf.as_ref()) {
-            Some((pid, file)) => Some(Recording::start(pid, file, &options.perf_options).await?),
-            None => None,
-        };
-        figures.extend(stage.commit_and_drain(backlog).await);
-        if let Some(recording) = recording {
-            recording.finish().await;
-        }
+        figures.extend(drain(stage, trial.contender, options).await?);
     }
     Ok(figures)
 }
 
+async fn drain(stage: &Stage, contender: Contender, options: &Options) -> Result<Figures> {
+    let (rows, db) = (options.rows.get(), &stage.outbox.db);
+    let backlog = stage.prepare_backlog(rows, Shape::default()).await;
+    let binlog = BinlogPosition::now(db).await;
+    let profiled = stage.sender_pids().next().filter(|_| contender.peer_settings().is_none());
+    let recording = match profiled.zip(options.perf.as_ref()) {
+        Some((pid, file)) => Some(Recording::start(pid, file, &options.perf_options).await?),
+        None => None,
+    };
+    let mut figures = stage.commit_and_drain(backlog).await;
+    if let Some(recording) = recording {
+        recording.finish().await;
+    }
+    figures.insert(Metric::BinlogBytesPerRow, binlog.sender_bytes_since(db).await as f64 / rows as f64);
+    Ok(figures)
+}
+
+fn summary(figures: &Figures) -> String {
+    let parts: Vec<String> =
+        figures.iter().map(|(metric, value)| format!("{} {}", metric.heading(), Rounded(*value))).collect();
+    parts.join("; ")
+}
+
+fn report(lab: &Lab, options: &Options, mysql_version: &str, runs: BTreeMap<Trial, Vec<Figures>>) -> Result<()> {
+    let medians: Medians = runs.iter().map(|(trial, runs)| (*trial, figures::medians(runs))).collect();
+    let cases: Vec<Case> =
+        medians.iter().map(|(trial, figures)| Case::new(trial.to_string(), [figures.clone()])).collect();
+    let verdicts = targets::judge(&cases);
+    println!("Every row arrived exactly once. MySQL {mysql_version}, medians of {}.\n", options.rounds);
+    println!("{}\n", figures::table(&cases, |metric| HEADLINE.contains(&metric)));
+    crate::targets::print(&verdicts);
+    warn_of_cold_jit(&medians);
+
+    let conditions = lab.conditions(mysql_version);
+    let runs: BTreeMap<_, _> = runs.into_iter().map(|(trial, runs)| (trial.to_string(), runs)).collect();
+    let results =
+        json!({"conditions": conditions, "options": options, "medians": cases, "targets": verdicts, "runs": runs});
+    lab.save("compare.json", &format!("{results:#}\n"))?;
+    lab.save("compare.svg", &plot::svg(&medians))
+}
+
 fn warn_of_cold_jit(medians: &Medians) {
-    for (contender, figures) in medians {
+    for (trial, figures) in medians {
         let share = figures.get(&Metric::JitCpuUsPerRow).map(|jit| 100.0 * jit / figures[&Metric::OwnCpuUsPerRow]);
         if let Some(share) = share.filter(|share| *share > WARM_JIT_PERCENT) {
-            println!(
-                "{}: the JIT still took {share:.0} % of its CPU in the drain. Raise --warm-up.\n",
-                contender.label()
-            );
+            println!("{trial}: the JIT still took {share:.0} % of its CPU in the drain. Raise --warm-up.\n");
         }
     }
 }

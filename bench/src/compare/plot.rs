@@ -1,21 +1,21 @@
 //! The headline figures as an SVG: a panel of bars for each.
 
-use super::{Contender, HEADLINE, Medians};
+use super::{HEADLINE, Medians, Trial};
 use crate::figures::{Metric, Rounded};
 
 const COLUMNS: usize = 2;
-const PANEL_WIDTH: usize = 440;
-const LABEL_WIDTH: f64 = 180.0;
+const PANEL_WIDTH: usize = 490;
+const LABEL_WIDTH: f64 = 230.0;
 const LONGEST_BAR: f64 = 190.0;
 const LINE_HEIGHT: usize = 22;
 /// A bar this many times the next longest is broken off, or the others could not be told apart.
 const OUTLIER: f64 = 10.0;
 
-type Bars = Vec<(Contender, f64)>;
+type Bars = Vec<(Trial, f64)>;
 
 pub(super) fn svg(medians: &Medians) -> String {
     let bars = |metric| -> Bars {
-        medians.iter().filter_map(|(contender, figures)| Some((*contender, *figures.get(&metric)?))).collect()
+        medians.iter().filter_map(|(trial, figures)| Some((*trial, *figures.get(&metric)?))).collect()
     };
     let panels: Vec<(Metric, Bars)> =
         HEADLINE.into_iter().map(|metric| (metric, bars(metric))).filter(|(_, bars)| !bars.is_empty()).collect();
@@ -48,16 +48,16 @@ fn panel(metric: Metric, bars: &Bars) -> String {
         "<text x='12' y='26' font-weight='bold'>{} <tspan font-weight='normal' fill='#656d76'>({better} is better)</tspan></text>\n",
         metric.heading()
     );
-    for (line, (contender, value)) in bars.iter().enumerate() {
+    for (line, (trial, value)) in bars.iter().enumerate() {
         let top = 36 + line * LINE_HEIGHT;
         let (baseline, length) = (top + 12, (value / full_scale).min(1.0) * LONGEST_BAR);
-        let colour = if contender.peer_settings().is_some() { "#9aa4af" } else { "#0969da" };
+        let colour = if trial.contender.peer_settings().is_some() { "#9aa4af" } else { "#0969da" };
         svg += &format!(
             "<text x='{}' y='{baseline}' text-anchor='end'>{}</text>\
              <rect x='{LABEL_WIDTH}' y='{top}' width='{length:.1}' height='16' fill='{colour}'/>\
              <text x='{:.1}' y='{baseline}'>{}</text>\n",
             LABEL_WIDTH - 8.0,
-            contender.label(),
+            trial,
             LABEL_WIDTH + length + 6.0,
             Rounded(*value),
         );

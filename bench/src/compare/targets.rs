@@ -1,71 +1,36 @@
-//! The project's speed targets, as ratios between two contenders.
+//! The relay's speed targets, as ratios to tuned Debezium with the same reply time.
 
-use comfy_table::Table;
-use serde::Serialize;
-
-use super::{
-    Contender::{self, Debezium, Relay, RelayHttp2, RelayOwnFcm, RelayOwnWebhook},
-    Medians,
+use super::contender::{Contender, FCM_REPLY_MS, QUICK_REPLY_MS, Trial};
+use crate::{
+    figures::{Case, Metric},
+    targets::{
+        self,
+        Bound::{self, AtLeast, AtMost},
+        Verdict,
+    },
 };
-use crate::figures::{Metric, markdown};
 
-#[derive(Clone, Copy, Serialize)]
-#[serde(rename_all = "snake_case")]
-enum Bound {
-    AtMost(f64),
-    AtLeast(f64),
-}
+const WITH_HOLD: Trial = Trial { reply_ms: QUICK_REPLY_MS, contender: Contender::RelayHold };
+const WITHOUT_HOLD: Trial = Trial { reply_ms: FCM_REPLY_MS, contender: Contender::Relay };
 
-const TARGETS: [(Metric, Contender, Contender, Bound); 8] = [
-    (Metric::LatencyP50Ms, Relay, Debezium, Bound::AtMost(0.5)),
-    (Metric::LatencyP99Ms, Relay, Debezium, Bound::AtMost(1.0)),
-    (Metric::RowsPerSecond, Relay, Debezium, Bound::AtLeast(1.3)),
-    (Metric::OwnCpuUsPerRow, Relay, Debezium, Bound::AtMost(0.5)),
-    (Metric::PeakMemoryMb, Relay, Debezium, Bound::AtMost(0.125)),
-    (Metric::RowsPerSecond, RelayOwnFcm, Debezium, Bound::AtLeast(2.0)),
-    (Metric::RowsPerSecond, RelayOwnWebhook, Debezium, Bound::AtLeast(2.0)),
-    (Metric::RowsPerSecond, RelayHttp2, Relay, Bound::AtLeast(0.8)),
+const TARGETS: [(Metric, &[Trial], Bound); 7] = [
+    (Metric::LatencyP50Ms, &[WITH_HOLD, WITHOUT_HOLD], AtMost(0.4)),
+    (Metric::LatencyP99Ms, &[WITH_HOLD, WITHOUT_HOLD], AtMost(0.5)),
+    (Metric::RowsPerSecond, &[WITH_HOLD], AtLeast(1.1)),
+    (Metric::MysqlCpuUsPerRow, &[WITH_HOLD], AtMost(1.0)),
+    (Metric::RowsPerSecond, &[WITHOUT_HOLD], AtLeast(0.95)),
+    (Metric::OwnCpuUsPerRow, &[WITH_HOLD, WITHOUT_HOLD], AtMost(0.75)),
+    (Metric::PeakMemoryMb, &[WITH_HOLD, WITHOUT_HOLD], AtMost(0.1)),
 ];
 
-#[derive(Serialize)]
-pub(super) struct Verdict {
-    metric: Metric,
-    contender: Contender,
-    against: Contender,
-    ratio: f64,
-    target: Bound,
-    met: bool,
-}
-
 /// Leaves out the targets whose figures were not both measured.
-pub(super) fn judge(medians: &Medians) -> Vec<Verdict> {
-    let verdict = |(metric, contender, against, target)| {
-        let figure = |contender| medians.get(&contender)?.get(&metric).copied();
-        let ratio = figure(contender)? / figure(against)?;
-        let met = match target {
-            Bound::AtMost(limit) => ratio <= limit,
-            Bound::AtLeast(limit) => ratio >= limit,
-        };
-        Some(Verdict { metric, contender, against, ratio, target, met })
-    };
-    TARGETS.into_iter().filter_map(verdict).collect()
-}
-
-pub(super) fn table(verdicts: &[Verdict]) -> Table {
-    let mut table = markdown(["figure", "of", "against", "ratio", "target", ""]);
-    for verdict in verdicts {
-        let target = match verdict.target {
-            Bound::AtMost(limit) => format!("at most {limit}"),
-            Bound::AtLeast(limit) => format!("at least {limit}"),
-        };
-        table.add_row([
-            verdict.metric.heading(),
-            verdict.contender.label(),
-            verdict.against.label(),
-            &format!("{:.3}", verdict.ratio),
-            &target,
-            if verdict.met { "met" } else { "MISSED" },
-        ]);
+pub(super) fn judge(medians: &[Case]) -> Vec<Verdict> {
+    let mut verdicts = Vec::new();
+    for (metric, trials, target) in TARGETS {
+        for &relay in trials {
+            let debezium = Trial { contender: Contender::Debezium, ..relay };
+            verdicts.extend(targets::judge(medians, metric, &relay.to_string(), &debezium.to_string(), target));
+        }
     }
-    table
+    verdicts
 }

@@ -93,6 +93,12 @@ impl Stage {
         self.expect(commits.ids()).await;
     }
 
+    /// A drain that is not measured, and so waits for no quiet.
+    pub async fn warm_up_with_backlog(&self, rows: u64) {
+        let backlog = self.prepare_backlog(rows, Shape::default()).await;
+        self.expect(backlog.commit().await).await;
+    }
+
     pub async fn drain(&self, rows: u64, shape: Shape) -> Figures {
         self.commit_and_drain(self.prepare_backlog(rows, shape).await).await
     }
@@ -105,9 +111,8 @@ impl Stage {
     /// From the first COMMIT until every row is SENT.
     pub async fn commit_and_drain(&self, backlog: Uncommitted) -> Figures {
         self.wait_until_quiet().await;
-        let (ids, before) = (backlog.ids.clone(), self.read());
-        backlog.commit().await;
-        self.drained(ids, before).await
+        let before = self.read();
+        self.drained(backlog.commit().await, before).await
     }
 
     /// From a relay's launch until every row of a backlog that was waiting for it is SENT.

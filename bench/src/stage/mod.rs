@@ -1,5 +1,6 @@
 //! One run: a fresh outbox, a receiver, and the processes between them.
 
+mod binlog;
 mod ledger;
 mod measure;
 mod outbox;
@@ -10,21 +11,34 @@ use std::{cell::RefCell, ops::Deref, rc::Rc, time::Duration};
 use testkit::{Mysql, Process, Relay, RelayCommand, Signal};
 
 pub use self::{
+    binlog::BinlogPosition,
     outbox::{FAILED_EVERY, Ids, Outbox, Shape, Uncommitted, execute},
-    receiver::{REPLY_TIME, Receiver},
+    receiver::Receiver,
 };
 use crate::lab::Lab;
 
-const HTTP2_REPLY_TIME: Duration = Duration::from_millis(50);
 const WEBHOOK_SECRETS: &str = r#"["whsec_YmVuY2htYXJrLWJlbmNobWFyay1iZW5jaG1hcmstMzI="]"#;
 
 /// A table, a destination, and the shipped configuration that joins them.
 #[derive(Clone, Copy)]
 pub enum Setup {
     Rental,
+    RentalWithHold,
     RentalOverHttp2,
     OwnTableToFcm,
     OwnTableToWebhook,
+}
+
+impl Setup {
+    /// How long the receiver takes to answer.
+    pub const fn reply_ms(self) -> u64 {
+        match self {
+            // Well within a hold.
+            Self::RentalWithHold | Self::OwnTableToWebhook => 5,
+            Self::Rental | Self::OwnTableToFcm => 20,
+            Self::RentalOverHttp2 => 50,
+        }
+    }
 }
 
 pub struct Stage {
@@ -39,18 +53,22 @@ pub struct Stage {
 impl Stage {
     /// Starts no sender.
     pub async fn new(lab: &Lab, server: &Mysql, setup: Setup) -> Self {
-        let (config, receiver) = match setup {
-            Setup::Rental => ("rental.toml", Receiver::fcm(false, REPLY_TIME)),
-            Setup::RentalOverHttp2 => ("rental.toml", Receiver::fcm(true, HTTP2_REPLY_TIME)),
-            Setup::OwnTableToFcm => ("transfer.toml", Receiver::fcm(false, REPLY_TIME)),
-            Setup::OwnTableToWebhook => ("webhook.toml", Receiver::webhook()),
+        let reply_time = Duration::from_millis(setup.reply_ms());
+        let (command, receiver) = match setup {
+            Setup::Rental => (lab.relay("rental.toml", &[]), Receiver::fcm(false, reply_time)),
+            Setup::RentalWithHold => {
+                (lab.relay("rental.toml", &[("dispatch.hold", "50ms")]), Receiver::fcm(false, reply_time))
+            }
+            Setup::RentalOverHttp2 => (lab.relay("rental.toml", &[]), Receiver::fcm(true, reply_time)),
+            Setup::OwnTableToFcm => (lab.relay("transfer.toml", &[]), Receiver::fcm(false, reply_time)),
+            Setup::OwnTableToWebhook => (lab.relay("webhook.toml", &[]), Receiver::webhook(reply_time)),
         };
         let command = match receiver.as_fcm() {
-            Some(fcm) => lab.relay(config).fcm(fcm),
-            None => with_webhook(lab.relay(config).without_fcm(), "default", &receiver),
+            Some(fcm) => command.fcm(fcm),
+            None => with_webhook(command.without_fcm(), "default", &receiver),
         };
         let outbox = match setup {
-            Setup::Rental | Setup::RentalOverHttp2 => Outbox::rental(server).await,
+            Setup::Rental | Setup::RentalWithHold | Setup::RentalOverHttp2 => Outbox::rental(server).await,
             Setup::OwnTableToFcm | Setup::OwnTableToWebhook => {
                 let outbox = Outbox::own(server).await;
                 command.clone().database(&outbox.db).output(&["migrate"]).await.expect_success();
@@ -106,6 +124,6 @@ impl Stage {
 
 fn with_webhook(command: RelayCommand, name: &str, receiver: &Receiver) -> RelayCommand {
     command
-        .set(&format!("webhooks.{name}.url"), receiver.url())
+        .set(&format!("webhooks.{name}.url"), receiver.server().url())
         .set(&format!("webhooks.{name}.secrets"), WEBHOOK_SECRETS)
 }

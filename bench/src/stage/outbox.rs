@@ -51,15 +51,16 @@ pub struct Outbox {
 
 /// Rows in open transactions.
 pub struct Uncommitted {
-    pub ids: Ids,
+    ids: Ids,
     transactions: Vec<Conn>,
 }
 
 impl Uncommitted {
-    pub async fn commit(self) {
+    pub async fn commit(self) -> Ids {
         for mut transaction in self.transactions {
             execute(&mut transaction, "COMMIT").await;
         }
+        self.ids
     }
 }
 

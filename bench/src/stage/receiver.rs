@@ -4,12 +4,10 @@ use std::{sync::Arc, time::Duration};
 
 use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
 use serde::Deserialize;
-use testkit::{FakeFcm, FakeWebhook, Reply};
+use testkit::{FakeFcm, FakeWebhook, HttpServer, Reply};
 use tokio::sync::mpsc;
 
 use super::ledger::{Arrival, Ledger};
-
-pub const REPLY_TIME: Duration = Duration::from_millis(20);
 
 pub struct Receiver {
     fake: Fake,
@@ -24,18 +22,30 @@ enum Fake {
 #[derive(Default)]
 struct State {
     ledger: Ledger,
-    fails: Option<Box<dyn FnMut(u64) -> bool + Send>>,
+    reply_time: Duration,
+    refusal: Option<Refusal>,
     receipts: Option<mpsc::UnboundedSender<String>>,
 }
 
+struct Refusal {
+    applies_to: Box<dyn FnMut(u64) -> bool + Send>,
+    reply: Reply,
+}
+
 impl State {
+    fn shared(reply_time: Duration) -> Arc<Mutex<Self>> {
+        Arc::new(Mutex::new(Self { reply_time, ..Self::default() }))
+    }
+
     fn answer(&mut self, arrival: Arrival) -> Reply {
         self.ledger.requests += 1;
-        if self.fails.as_mut().is_some_and(|fails| fails(arrival.id)) {
-            return Reply::unavailable();
+        if let Some(refusal) = &mut self.refusal
+            && (refusal.applies_to)(arrival.id)
+        {
+            return refusal.reply.clone().after(self.reply_time);
         }
         self.ledger.accepted.push(arrival);
-        Reply::ok()
+        Reply::ok().after(self.reply_time)
     }
 }
 
@@ -48,27 +58,27 @@ impl Receiver {
     pub fn fcm(http2: bool, reply_time: Duration) -> Self {
         let builder = FakeFcm::builder().lean();
         let fcm = if http2 { builder.tls() } else { builder }.start();
-        let state = Arc::<Mutex<State>>::default();
+        let state = State::shared(reply_time);
         let shared = state.clone();
         fcm.script(move |request| {
             let mut state = shared.lock();
             if let Some((receipts, receipt)) = state.receipts.as_ref().zip(request.data.get("receipt")) {
                 receipts.send(receipt.clone()).ok();
             }
-            state.answer(Arrival { id: request.id, at: request.arrived }).after(reply_time)
+            state.answer(Arrival { id: request.id, at: request.arrived })
         });
         Self { fake: Fake::Fcm(fcm), state }
     }
 
-    pub fn webhook() -> Self {
+    pub fn webhook(reply_time: Duration) -> Self {
         let webhook = FakeWebhook::start();
         webhook.stop_recording();
-        let state = Arc::<Mutex<State>>::default();
+        let state = State::shared(reply_time);
         let shared = state.clone();
         webhook.script(move |request| {
             // No row has the id 0, so the ledger reports a mangled body.
             let id = serde_json::from_slice(&request.body).map_or(0, |payload: Payload| payload.transfer_id);
-            shared.lock().answer(Arrival { id, at: request.arrived }).after(REPLY_TIME)
+            shared.lock().answer(Arrival { id, at: request.arrived })
         });
         Self { fake: Fake::Webhook(webhook), state }
     }
@@ -80,16 +90,28 @@ impl Receiver {
         }
     }
 
-    pub fn url(&self) -> String {
+    pub fn server(&self) -> &HttpServer {
         match &self.fake {
-            Fake::Fcm(fcm) => fcm.url(),
-            Fake::Webhook(webhook) => webhook.url(),
+            Fake::Fcm(fcm) => fcm,
+            Fake::Webhook(webhook) => webhook,
         }
     }
 
-    /// Answers 503 to the requests for which `rule`, given the row's id, says so.
-    pub fn fail_when(&self, rule: impl FnMut(u64) -> bool + Send + 'static) {
-        self.state.lock().fails = Some(Box::new(rule));
+    pub fn reply_time(&self) -> Duration {
+        self.state.lock().reply_time
+    }
+
+    pub fn set_reply_time(&self, reply_time: Duration) {
+        self.state.lock().reply_time = reply_time;
+    }
+
+    /// Gives this reply to the requests for which `rule`, given the row's id, says so.
+    pub fn refuse_when(&self, reply: Reply, rule: impl FnMut(u64) -> bool + Send + 'static) {
+        self.state.lock().refusal = Some(Refusal { applies_to: Box::new(rule), reply });
+    }
+
+    pub fn accept_all(&self) {
+        self.state.lock().refusal = None;
     }
 
     /// The receipts in the messages from now on.

@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use futures_util::{StreamExt, stream};
 use reqwest::{Client, StatusCode};
-use testkit::{PATIENCE, ReservedPort};
+use testkit::{PATIENCE, Reply, ReservedPort};
 
 use super::Bench;
 use crate::{
@@ -22,7 +22,7 @@ pub(super) async fn failing(bench: &Bench<'_>) -> Vec<Case> {
     let mut cases = Vec::new();
     for percent in [0, 30] {
         let mut random = fastrand::Rng::with_seed(1);
-        stage.receiver.fail_when(move |_| random.u8(0..100) < percent);
+        stage.receiver.refuse_when(Reply::unavailable(), move |_| random.u8(0..100) < percent);
         let requests_before = stage.receiver.ledger().requests;
         let mut figures = stage.drain(bench.rows(), Shape::default()).await;
         let requests = stage.receiver.ledger().requests - requests_before;

@@ -45,8 +45,7 @@ pub(super) async fn commit_time(bench: &Bench<'_>) -> Vec<Case> {
 
     // Twice the usual backlog outlasts these commits.
     let backlog = stage.prepare_backlog(bench.rows() * 2, shape).await;
-    let backlog_ids = backlog.ids.clone();
-    backlog.commit().await;
+    let backlog_ids = backlog.commit().await;
     let during = stage.commit_steadily(bench.commits() / 2, shape).await;
     stage.expect(backlog_ids.chain(during.ids())).await;
     stage.finish().await;

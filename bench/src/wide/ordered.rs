@@ -2,12 +2,12 @@
 
 use std::collections::HashMap;
 
-use testkit::eventually;
+use testkit::{Reply, eventually};
 
 use super::Bench;
 use crate::{
     figures::{Case, Figures, Metric},
-    stage::{REPLY_TIME, Setup, Shape, Stage},
+    stage::{Setup, Shape, Stage},
 };
 
 pub(super) async fn many_keys(bench: &Bench<'_>) -> Vec<Case> {
@@ -24,9 +24,10 @@ pub(super) async fn many_keys(bench: &Bench<'_>) -> Vec<Case> {
 
 pub(super) async fn hot_key(bench: &Bench<'_>) -> Vec<Case> {
     let stage = bench.warm_stage(Setup::OwnTableToWebhook).await;
+    let reply_time = stage.receiver.reply_time();
     let figures = drain_in_order(&stage, bench.scaled(300), 1).await;
     stage.finish().await;
-    let ceiling = Figures::from([(Metric::RowsPerSecond, 1.0 / REPLY_TIME.as_secs_f64())]);
+    let ceiling = Figures::from([(Metric::RowsPerSecond, 1.0 / reply_time.as_secs_f64())]);
     vec![Case::new("one key", [figures]), Case::new("the limit that the replies set", [ceiling])]
 }
 
@@ -35,7 +36,7 @@ pub(super) async fn blocked_key(bench: &Bench<'_>) -> Vec<Case> {
     for behind in [1, bench.scaled(50_000)] {
         let mut stage = bench.stage(Setup::OwnTableToWebhook).await;
         let head = stage.outbox.fill(behind + 1, with_keys(1)).await.start;
-        stage.receiver.fail_when(move |id| id == head);
+        stage.receiver.refuse_when(Reply::unavailable(), move |id| id == head);
         stage.start_relay().await;
         eventually("the head row has failed", async || stage.receiver.ledger().requests > 0).await;
         let idle = stage.idle(bench.idle_time(3)).await;
@@ -56,12 +57,13 @@ fn with_keys(keys: u64) -> Shape {
 async fn drain_in_order(stage: &Stage, rows: u64, keys: u64) -> Figures {
     let earlier = stage.receiver.ledger().accepted.len();
     let figures = stage.drain(rows, with_keys(keys)).await;
+    let reply_time = stage.receiver.reply_time();
     let mut latest = HashMap::new();
     for arrival in &stage.receiver.ledger().accepted[earlier..] {
         if let Some(previous) = latest.insert(arrival.id % keys, *arrival) {
             assert!(previous.id < arrival.id, "row {} overtook row {}", previous.id, arrival.id);
             assert!(
-                arrival.at - previous.at >= REPLY_TIME,
+                arrival.at - previous.at >= reply_time,
                 "rows {} and {} were in flight together",
                 previous.id,
                 arrival.id
