@@ -27,6 +27,15 @@ pub enum Metric {
     IdleOwnCpuPercent,
     IdleMysqlCpuPercent,
     IdleQueriesPerSecond,
+    ResponseP50Ms,
+    ResponseP99Ms,
+    MysqlConnections,
+    ReceiverConnections,
+    FirstArrivedMs,
+    TenthArrivedMs,
+    NineTenthsArrivedMs,
+    AllSentMs,
+    TokensClearedAfterMs,
     ElapsedMs,
     Rows,
     CallsOnSmall,
@@ -56,6 +65,15 @@ impl Metric {
             Self::IdleOwnCpuPercent => "idle own CPU, %",
             Self::IdleMysqlCpuPercent => "idle MySQL CPU, %",
             Self::IdleQueriesPerSecond => "idle queries/s",
+            Self::ResponseP50Ms => "p50 response, ms",
+            Self::ResponseP99Ms => "p99 response, ms",
+            Self::MysqlConnections => "most MySQL connections",
+            Self::ReceiverConnections => "most receiver connections",
+            Self::FirstArrivedMs => "first arrived, ms",
+            Self::TenthArrivedMs => "10 % arrived, ms",
+            Self::NineTenthsArrivedMs => "90 % arrived, ms",
+            Self::AllSentMs => "all SENT, ms",
+            Self::TokensClearedAfterMs => "then tokens cleared, ms",
             Self::ElapsedMs => "time, ms",
             Self::Rows => "rows",
             Self::CallsOnSmall => "calls, small",
@@ -86,6 +104,11 @@ pub fn percentile(values: &[f64], percent: usize) -> f64 {
     let mut sorted = values.to_vec();
     sorted.sort_by(f64::total_cmp);
     sorted[(sorted.len() * percent).div_ceil(100).saturating_sub(1)]
+}
+
+pub fn p50_and_p99(times: impl IntoIterator<Item = Duration>, p50: Metric, p99: Metric) -> Figures {
+    let times: Vec<f64> = times.into_iter().map(milliseconds).collect();
+    [(p50, percentile(&times, 50)), (p99, percentile(&times, 99))].into()
 }
 
 pub fn medians(runs: &[Figures]) -> Figures {

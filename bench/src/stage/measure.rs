@@ -11,7 +11,7 @@ use tokio::time::{sleep, sleep_until};
 
 use super::{Ids, Shape, Stage, Uncommitted, outbox::execute};
 use crate::{
-    figures::{Figures, Metric, milliseconds, percentile},
+    figures::{Figures, Metric, p50_and_p99},
     usage::{cpu_time, jit_time, peak_megabytes},
 };
 
@@ -19,6 +19,8 @@ use crate::{
 const COMMIT_INTERVAL: Duration = Duration::from_millis(5);
 const BACKLOG_TRANSACTIONS: u64 = 20;
 const LOOK_INTERVAL: Duration = Duration::from_millis(3);
+/// Between looks that run throughout a drain, and so are charged to MySQL.
+const QUERY_INTERVAL: Duration = Duration::from_millis(20);
 /// How many rows a look at the table reads.
 const WATCHED_ROWS: usize = 10;
 
@@ -117,18 +119,42 @@ impl Stage {
 
     /// From a relay's launch until every row of a backlog that was waiting for it is SENT.
     pub async fn start_relay_and_drain(&mut self, backlog: Ids) -> Figures {
-        self.wait_until_quiet().await;
-        let before = self.read();
-        self.add_sender(self.command.spawn(&["run"]));
+        let before = self.launch_relay().await;
         self.drained(backlog, before).await
     }
 
+    /// The same, until no row is PENDING. The caller checks how the rows ended.
+    pub async fn start_relay_and_end(&mut self, backlog: Ids) -> Figures {
+        let before = self.launch_relay().await;
+        // Each look goes on from where the last one stopped, so that all together read the table once.
+        let (mut first, mut last_progress) = (backlog.start, Instant::now());
+        while let Some(pending) = self.outbox.first_pending_from(first).await {
+            if pending > first {
+                (first, last_progress) = (pending, Instant::now());
+            }
+            self.look_again(last_progress, "or fewer rows to end", (backlog.end - first) as usize).await;
+            sleep(QUERY_INTERVAL).await;
+        }
+        self.drain_figures(&backlog, &before, &self.read())
+    }
+
+    /// Returns the reading from just before the launch.
+    async fn launch_relay(&mut self) -> Reading {
+        self.wait_until_quiet().await;
+        let before = self.read();
+        self.add_sender(self.command.spawn(&["run"]));
+        before
+    }
+
     async fn drained(&self, ids: Ids, before: Reading) -> Figures {
+        let after = self.wait_until_sent(ids.clone().collect()).await;
+        self.drain_figures(&ids, &before, &after)
+    }
+
+    fn drain_figures(&self, ids: &Ids, before: &Reading, after: &Reading) -> Figures {
         let rows = (ids.end - ids.start) as f64;
-        let after = self.wait_until_sent(ids.collect()).await;
         let seconds = (after.at - before.at).as_secs_f64();
-        let per_row =
-            |cpu: fn(&Reading) -> Duration| cpu(&after).saturating_sub(cpu(&before)).as_secs_f64() * 1e6 / rows;
+        let per_row = |cpu: fn(&Reading) -> Duration| cpu(after).saturating_sub(cpu(before)).as_secs_f64() * 1e6 / rows;
         let mut figures = self.peak_memory();
         figures.extend([
             (Metric::RowsPerSecond, rows / seconds),
@@ -237,9 +263,4 @@ impl Commits {
     pub fn ids(&self) -> impl Iterator<Item = u64> {
         self.commit_sent.keys().copied()
     }
-}
-
-fn p50_and_p99(times: impl IntoIterator<Item = Duration>, p50: Metric, p99: Metric) -> Figures {
-    let times: Vec<f64> = times.into_iter().map(milliseconds).collect();
-    [(p50, percentile(&times, 50)), (p99, percentile(&times, 99))].into()
 }

@@ -12,7 +12,7 @@ use testkit::{Mysql, Process, Relay, RelayCommand, Signal};
 
 pub use self::{
     binlog::BinlogPosition,
-    outbox::{FAILED_EVERY, Ids, Outbox, Shape, Uncommitted, execute},
+    outbox::{Age, FAILED_EVERY, Ids, Outbox, Shape, Uncommitted, execute},
     receiver::Receiver,
 };
 use crate::lab::Lab;
@@ -65,7 +65,7 @@ impl Stage {
         };
         let command = match receiver.as_fcm() {
             Some(fcm) => command.fcm(fcm),
-            None => with_webhook(command.without_fcm(), "default", &receiver),
+            None => with_webhook(command.without_fcm(), 0, &receiver),
         };
         let outbox = match setup {
             Setup::Rental | Setup::RentalWithHold | Setup::RentalOverHttp2 => Outbox::rental(server).await,
@@ -84,9 +84,12 @@ impl Stage {
         self.command = self.command.clone().set(key, value);
     }
 
-    /// Gives the receiver one more name, for the relays started from now on.
-    pub fn add_webhook(&mut self, name: &str) {
-        self.command = with_webhook(self.command.clone(), name, &self.receiver);
+    /// Makes the receiver this many destinations in all, for the relays started from now on.
+    pub fn use_webhooks(&mut self, count: u64) {
+        self.set("dispatch.destination", outbox::webhook_name(0));
+        for number in 1..count {
+            self.command = with_webhook(self.command.clone(), number, &self.receiver);
+        }
     }
 
     pub async fn start_relay(&mut self) -> Rc<Relay> {
@@ -122,7 +125,8 @@ impl Stage {
     }
 }
 
-fn with_webhook(command: RelayCommand, name: &str, receiver: &Receiver) -> RelayCommand {
+fn with_webhook(command: RelayCommand, number: u64, receiver: &Receiver) -> RelayCommand {
+    let name = outbox::webhook_name(number);
     command
         .set(&format!("webhooks.{name}.url"), receiver.server().url())
         .set(&format!("webhooks.{name}.secrets"), WEBHOOK_SECRETS)

@@ -21,20 +21,31 @@ const SEOUL_NOW: &str = "(UTC_TIMESTAMP(6) + INTERVAL 9 HOUR)";
 const RENTAL_COLUMNS: &str = "notification_push_outbox (notification_push_outbox_id, notification_id, receiver_id, \
                               delivery_status, retry_count, next_retry_at, last_error, created_at, updated_at)";
 
-/// What new rows look like. The first two are for the rental table, and the rest for the relay's own.
+/// What new rows look like. The first three are for the rental table, and the rest for the relay's own.
 #[derive(Clone, Copy, Default)]
 pub struct Shape {
     /// Rows of another table that are written with each outbox row.
     pub other_rows: u64,
-    /// The rows are one to four minutes old, in no order.
-    pub is_overdue: bool,
+    pub age: Age,
+    /// A row goes to the member with its own id. See [`Outbox::add_members_up_to`].
+    pub has_own_recipient: bool,
     /// A row's ordering key is its id modulo this. Shapes that differ here share no key.
     pub keys: Option<u64>,
-    /// A row goes to the webhook named `hook` and its id modulo this.
+    /// The rows take turns among this many webhooks. See [`webhook_name`].
     pub destinations: Option<u64>,
     pub deliver_in_seconds: Option<u64>,
     /// Bytes added to the payload.
     pub padding: usize,
+}
+
+#[derive(Clone, Copy, Default)]
+pub enum Age {
+    #[default]
+    New,
+    /// One to four minutes, in no order.
+    Overdue,
+    /// Eleven minutes, which is past the rental table's TTL.
+    Expired,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -94,6 +105,19 @@ impl Outbox {
         ))
         .await;
         Self { db, table, next_id: Cell::new(1) }
+    }
+
+    /// Adds members to the rental tables, each with a token, until there is one for each id up to `last`.
+    pub async fn add_members_up_to(&self, last: u64) {
+        for piece in pieces(RECIPIENTS + 1..last + 1, ROWS_PER_STATEMENT) {
+            let insert = format!(
+                "INSERT INTO member (member_id, name, student_id, role, fcm_token, created_at, updated_at)
+                 SELECT id, 'member', CONCAT('extra ', id), 'USER', {}, {SEOUL_NOW}, {SEOUL_NOW} FROM {}",
+                token("id"),
+                series(&piece)
+            );
+            self.db.execute(&insert).await;
+        }
     }
 
     fn next_ids(&self, count: u64) -> Ids {
@@ -182,7 +206,12 @@ impl Outbox {
         let (series, recipient) = (series(ids), recipient());
         match self.table {
             Table::Rental => {
-                let age = if shape.is_overdue { "60000000 + CRC32(id) % 180000000" } else { "0" };
+                let age = match shape.age {
+                    Age::New => "0",
+                    Age::Overdue => "60000000 + CRC32(id) % 180000000",
+                    Age::Expired => "660000000",
+                };
+                let recipient = if shape.has_own_recipient { "id" } else { &recipient };
                 let time = format!("{SEOUL_NOW} - INTERVAL {age} MICROSECOND");
                 let insert = format!(
                     "INSERT INTO {RENTAL_COLUMNS} SELECT id, id, {recipient}, 'PENDING', 0,
@@ -193,8 +222,13 @@ impl Outbox {
             Table::Own => {
                 let null = || "NULL".to_owned();
                 let key = shape.keys.map_or_else(null, |keys| format!("CONCAT('account-{keys}-', id % {keys})"));
-                let destination =
-                    shape.destinations.map_or_else(|| "''".to_owned(), |count| format!("CONCAT('hook', id % {count})"));
+                let destination = shape.destinations.map_or_else(
+                    || "''".to_owned(),
+                    |count| {
+                        let names: String = (0..count).map(|number| format!(", '{}'", webhook_name(number))).collect();
+                        format!("ELT(id % {count} + 1{names})")
+                    },
+                );
                 let deliver_at =
                     shape.deliver_in_seconds.map_or_else(null, |wait| format!("NOW(6) + INTERVAL {wait} SECOND"));
                 vec![format!(
@@ -226,10 +260,33 @@ impl Outbox {
         self.db.query(&select).await
     }
 
+    pub async fn first_pending_from(&self, first: u64) -> Option<u64> {
+        let (table, id, status) = self.names();
+        let select = format!(
+            "SELECT {id} FROM {table} FORCE INDEX (PRIMARY) WHERE {id} >= {first} AND {status} = 'PENDING'
+             ORDER BY {id} LIMIT 1"
+        );
+        self.db.query(&select).await.pop()
+    }
+
+    /// Checks that just these rows, given in order, have this status and an error that starts with `cause`.
+    pub async fn assert_ended(&self, ids: &[u64], end: &str, cause: &str) {
+        let (table, id, status) = self.names();
+        let select =
+            format!("SELECT {id} FROM {table} WHERE {status} = '{end}' AND last_error LIKE '{cause}%' ORDER BY {id}");
+        let ended: Vec<u64> = self.db.query(&select).await;
+        assert!(ended == ids, "{} rows are {end} with {cause}, and not the {} expected", ended.len(), ids.len());
+    }
+
     pub async fn count(&self, ids: &Ids) -> u64 {
         let (table, id, _) = self.names();
         self.db.value(&format!("SELECT COUNT(*) FROM {table} WHERE {id} >= {} AND {id} < {}", ids.start, ids.end)).await
     }
+}
+
+/// The first is the one that `webhook.toml` has.
+pub fn webhook_name(number: u64) -> String {
+    if number == 0 { "default".into() } else { format!("hook{number}") }
 }
 
 pub async fn execute(conn: &mut Conn, sql: &str) {

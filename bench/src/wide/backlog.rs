@@ -3,7 +3,7 @@
 use super::{BOTH_TABLES, Bench};
 use crate::{
     figures::Case,
-    stage::{Setup, Shape, execute},
+    stage::{Age, Setup, Shape, execute},
 };
 
 pub(super) async fn poller_only(bench: &Bench<'_>) -> Vec<Case> {
@@ -24,7 +24,7 @@ pub(super) async fn growing(bench: &Bench<'_>) -> Vec<Case> {
 
 /// Each claim has to move `next_retry_at`, and finds ids that lie far apart.
 pub(super) async fn overdue(bench: &Bench<'_>) -> Vec<Case> {
-    drain_each(bench, &[bench.rows(), bench.rows() * 5], Shape { is_overdue: true, ..Shape::default() }).await
+    drain_each(bench, &[bench.rows(), bench.rows() * 5], Shape { age: Age::Overdue, ..Shape::default() }).await
 }
 
 async fn drain_each(bench: &Bench<'_>, sizes: &[u64], shape: Shape) -> Vec<Case> {

@@ -6,7 +6,7 @@ use futures_util::{StreamExt, stream};
 use reqwest::{Client, StatusCode};
 use testkit::{PATIENCE, Reply, ReservedPort};
 
-use super::Bench;
+use super::{Bench, client::http_client};
 use crate::{
     figures::{Case, Figures, Metric, milliseconds},
     stage::{Setup, Shape},
@@ -83,9 +83,7 @@ pub(super) async fn destinations(bench: &Bench<'_>) -> Vec<Case> {
     let mut cases = Vec::new();
     for count in [2, 8] {
         let mut stage = bench.stage(Setup::OwnTableToWebhook).await;
-        for number in 0..count {
-            stage.add_webhook(&format!("hook{number}"));
-        }
+        stage.use_webhooks(count);
         bench.start_warm(&mut stage).await;
         let shape = Shape { destinations: Some(count), ..Shape::default() };
         cases.push(Case::new(format!("{count} destinations"), [bench.latency_and_drain(&stage, shape).await]));
@@ -106,7 +104,7 @@ pub(super) async fn acks(bench: &Bench<'_>) -> Vec<Case> {
     stage.command.output(&["migrate"]).await.expect_success();
     let relay = bench.start_warm(&mut stage).await;
 
-    let client = Client::builder().no_proxy().tls_certs_only([]).timeout(PATIENCE).build().expect("an HTTP client");
+    let client = http_client();
     let url = format!("http://{}/ack", port.address());
     let mut receipts = stage.receiver.receipts();
     let devices = async {

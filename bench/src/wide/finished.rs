@@ -2,7 +2,7 @@
 
 use std::time::Instant;
 
-use super::{BOTH_TABLES, Bench};
+use super::{BOTH_TABLES, Bench, subcommand::time};
 use crate::{
     figures::{Case, Figures, Metric, milliseconds, percentile},
     stage::{FAILED_EVERY, Ids, Shape, Stage},
@@ -59,20 +59,4 @@ pub(super) async fn purge(stage: &Stage, finished: &Ids) -> Figures {
     assert_eq!(left, old / FAILED_EVERY, "of the rows past seven days, a purge must leave just the FAILED");
     figures.insert(Metric::Rows, (old - left) as f64);
     figures
-}
-
-/// From the launch of a subcommand to its exit.
-async fn time(stage: &Stage, arguments: &[&str]) -> Figures {
-    let mut command = stage.command.clone().set("retention.max_batches", 0).command(arguments);
-    let started = Instant::now();
-    let output = tokio::task::spawn_blocking(move || command.output()).await;
-    let elapsed = started.elapsed();
-    let output = output.expect("wait for the relay").expect("run the relay");
-    assert!(
-        output.status.success(),
-        "{arguments:?} failed ({}): {}",
-        output.status,
-        String::from_utf8_lossy(&output.stderr)
-    );
-    [(Metric::ElapsedMs, milliseconds(elapsed))].into()
 }

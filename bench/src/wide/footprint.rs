@@ -33,6 +33,22 @@ pub(super) async fn idle(bench: &Bench<'_>) -> Vec<Case> {
     cases
 }
 
+/// A destination with pending rows has more to poll for than one with none.
+pub(super) async fn idle_destinations(bench: &Bench<'_>) -> Vec<Case> {
+    let mut cases = Vec::new();
+    for count in [1, 8] {
+        let mut stage = bench.stage(Setup::OwnTableToWebhook).await;
+        stage.use_webhooks(count);
+        let shape = Shape { destinations: Some(count), ..Shape::default() };
+        stage.outbox.fill(count * 100, Shape { deliver_in_seconds: Some(86_400), ..shape }).await;
+        stage.start_relay().await;
+        cases.push(Case::new(format!("{count} with 100 scheduled rows each"), [stage.idle(bench.idle_time(10)).await]));
+        stage.latency(count, shape).await;
+        stage.finish().await;
+    }
+    cases
+}
+
 pub(super) async fn commit_time(bench: &Bench<'_>) -> Vec<Case> {
     let shape = Shape::default();
     let mut stage = bench.stage(Setup::Rental).await;

@@ -1,11 +1,19 @@
 //! Each feature of the relay, small and large, through the interface that users call.
 
 mod backlog;
+mod client;
+mod connections;
 mod examined;
+mod fcm;
 mod features;
 mod finished;
 mod footprint;
 mod ordered;
+mod outage;
+mod sampling;
+mod status_page;
+mod subcommand;
+mod unsent;
 
 use std::{
     panic::AssertUnwindSafe,
@@ -23,6 +31,7 @@ use crate::{
     figures::{self, Case, Figures, Metric},
     lab::Lab,
     stage::{Setup, Shape, Stage},
+    targets::{self, Verdict},
 };
 
 const BOTH_TABLES: [(&str, Setup); 2] = [("rental table", Setup::Rental), ("own table", Setup::OwnTableToWebhook)];
@@ -52,15 +61,25 @@ pub struct Options {
 #[derive(Clone, Copy, PartialEq, ValueEnum, Serialize)]
 #[serde(rename_all = "kebab-case")]
 enum Scenario {
+    /// The rental table, the same over HTTP/2 and TLS, and the own table
+    Fcm,
     /// A drain with the binlog off
     PollerOnly,
     /// 30 % of the sends fail
     Failing,
+    /// A backlog in which all tokens, or a tenth, are dead
+    DeadTokens,
+    /// 200,000 rows past their TTL
+    Expiry,
+    /// A backlog, from the moment its paused destination is back
+    Recovery,
+    /// `cancel` of 200,000 rows
+    Cancel,
     /// One, two and four relays on one table
     Relays,
-    /// Many ordering keys
+    /// Many ordering keys, against none
     OrderedMany,
-    /// One ordering key
+    /// One ordering key, against a plain loop of requests
     OrderedHot,
     /// 50,000 rows wait behind one blocked key
     OrderedBlocked,
@@ -88,6 +107,12 @@ enum Scenario {
     OtherTables,
     /// CPU and queries with nothing to do
     Idle,
+    /// CPU and queries while rows wait for each of eight webhooks
+    IdleDestinations,
+    /// The most connections of one relay, in a drain and under eight writers
+    Connections,
+    /// The status page of a relay with eight webhooks
+    StatusPage,
     /// The application's transactions without and with a relay
     CommitTime,
     /// Rows examined by each statement, on a small and a large table
@@ -97,8 +122,13 @@ enum Scenario {
 impl Scenario {
     async fn run(self, bench: &Bench<'_>) -> Vec<Case> {
         match self {
+            Self::Fcm => fcm::setups(bench).await,
             Self::PollerOnly => backlog::poller_only(bench).await,
             Self::Failing => features::failing(bench).await,
+            Self::DeadTokens => unsent::dead_tokens(bench).await,
+            Self::Expiry => unsent::expiry(bench).await,
+            Self::Recovery => outage::recovery(bench).await,
+            Self::Cancel => unsent::cancel(bench).await,
             Self::Relays => features::relays(bench).await,
             Self::OrderedMany => ordered::many_keys(bench).await,
             Self::OrderedHot => ordered::hot_key(bench).await,
@@ -115,15 +145,27 @@ impl Scenario {
             Self::BigTransaction => backlog::big_transaction(bench).await,
             Self::OtherTables => footprint::other_tables(bench).await,
             Self::Idle => footprint::idle(bench).await,
+            Self::IdleDestinations => footprint::idle_destinations(bench).await,
+            Self::Connections => connections::drain_and_writers(bench).await,
+            Self::StatusPage => status_page::busy_and_idle(bench).await,
             Self::CommitTime => footprint::commit_time(bench).await,
             Self::RowsExamined => examined::small_and_large(bench).await,
+        }
+    }
+
+    fn judge(self, cases: &[Case]) -> Vec<Verdict> {
+        match self {
+            Self::Fcm => fcm::judge_http2(cases),
+            Self::OrderedMany => ordered::judge_many_keys(cases),
+            Self::OrderedHot => ordered::judge_hot_key(cases),
+            _ => Vec::new(),
         }
     }
 
     fn shows(self, metric: Metric) -> bool {
         match (self, metric) {
             (Self::CommitTime, _)
-            | (Self::Backlog, Metric::DrainSeconds)
+            | (Self::Backlog | Self::DeadTokens | Self::Expiry, Metric::DrainSeconds)
             | (Self::SmallTransactions, Metric::CommitsPerSecond) => true,
             _ => !RARELY_SHOWN.contains(&metric),
         }
@@ -162,7 +204,7 @@ impl Bench<'_> {
     /// Starts a relay and has it open its connections.
     async fn start_warm(&self, stage: &mut Stage) -> std::rc::Rc<testkit::Relay> {
         let relay = stage.start_relay().await;
-        stage.drain(self.scaled(3000), Shape::default()).await;
+        stage.warm_up_with_backlog(self.scaled(3000)).await;
         relay
     }
 
@@ -193,7 +235,9 @@ pub async fn run(lab: &Lab, options: &Options) -> Result<()> {
         match AssertUnwindSafe(scenario.run(&bench)).catch_unwind().await {
             Ok(cases) => {
                 println!("{}\n", figures::table(&cases, |metric| scenario.shows(metric)));
-                results.push(json!({"scenario": scenario, "cases": cases}));
+                let verdicts = scenario.judge(&cases);
+                targets::print(&verdicts);
+                results.push(json!({"scenario": scenario, "cases": cases, "targets": verdicts}));
             }
             Err(_) => {
                 println!("FAILED\n");
@@ -206,6 +250,6 @@ pub async fn run(lab: &Lab, options: &Options) -> Result<()> {
         json!({"conditions": lab.conditions(&version), "options": options, "results": results, "failed": failed});
     lab.save("wide.json", &format!("{results:#}\n"))?;
     ensure!(failed.is_empty(), "these scenarios failed: {}", failed.join(", "));
-    println!("Every row arrived exactly once.");
+    println!("Every row arrived exactly once, or ended as its scenario expects.");
     Ok(())
 }

@@ -1,34 +1,69 @@
 //! Order per key.
 
-use std::collections::HashMap;
+use std::{
+    collections::HashMap,
+    time::{Duration, Instant},
+};
 
+use serde_json::json;
 use testkit::{Reply, eventually};
 
-use super::Bench;
+use super::{Bench, client::http_client};
 use crate::{
     figures::{Case, Figures, Metric},
-    stage::{Setup, Shape, Stage},
+    stage::{Receiver, Setup, Shape, Stage},
+    targets::{Bound, Verdict, judge},
 };
+
+const UNORDERED: &str = "no keys";
+/// A case's name, and its rows for each key.
+const ORDERED: [(&str, u64); 2] = [("a key for each row", 1), ("30 rows a key", 30)];
+const HOT_KEY: &str = "one key";
+const PLAIN_LOOP: &str = "a plain loop";
 
 pub(super) async fn many_keys(bench: &Bench<'_>) -> Vec<Case> {
     let stage = bench.warm_stage(Setup::OwnTableToWebhook).await;
-    let mut cases = Vec::new();
-    for keys in [bench.rows(), bench.rows() / 30] {
+    let mut cases = vec![Case::new(UNORDERED, [bench.latency_and_drain(&stage, Shape::default()).await])];
+    for (name, rows_per_key) in ORDERED {
+        let keys = bench.rows() / rows_per_key;
         let figures = drain_in_order(&stage, bench.rows(), keys).await;
         let latency = stage.latency(bench.commits(), with_keys(keys)).await;
-        cases.push(Case::new(format!("{} rows, {keys} keys", bench.rows()), [figures, latency]));
+        cases.push(Case::new(name, [figures, latency]));
     }
     stage.finish().await;
     cases
 }
 
+pub(super) fn judge_many_keys(cases: &[Case]) -> Vec<Verdict> {
+    let cost = |(name, _)| judge(cases, Metric::MysqlCpuUsPerRow, name, UNORDERED, Bound::AtMost(1.5));
+    ORDERED.into_iter().filter_map(cost).collect()
+}
+
 pub(super) async fn hot_key(bench: &Bench<'_>) -> Vec<Case> {
-    let stage = bench.warm_stage(Setup::OwnTableToWebhook).await;
-    let reply_time = stage.receiver.reply_time();
-    let figures = drain_in_order(&stage, bench.scaled(300), 1).await;
+    let (stage, rows) = (bench.warm_stage(Setup::OwnTableToWebhook).await, bench.scaled(10_000));
+    stage.receiver.set_reply_time(Duration::ZERO);
+    let figures = drain_in_order(&stage, rows, 1).await;
     stage.finish().await;
-    let ceiling = Figures::from([(Metric::RowsPerSecond, 1.0 / reply_time.as_secs_f64())]);
-    vec![Case::new("one key", [figures]), Case::new("the limit that the replies set", [ceiling])]
+    vec![Case::new(HOT_KEY, [figures]), Case::new(PLAIN_LOOP, [post_one_by_one(rows).await])]
+}
+
+pub(super) fn judge_hot_key(cases: &[Case]) -> Vec<Verdict> {
+    Vec::from_iter(judge(cases, Metric::RowsPerSecond, HOT_KEY, PLAIN_LOOP, Bound::AtLeast(0.5)))
+}
+
+/// The most that one key could reach: payloads like the table's, on one connection, with no database.
+async fn post_one_by_one(rows: u64) -> Figures {
+    let (receiver, client) = (Receiver::webhook(Duration::ZERO), http_client());
+    let (url, ids) = (receiver.server().url(), Vec::from_iter(1..=rows));
+    let started = Instant::now();
+    for id in &ids {
+        let payload = json!({"transfer_id": id, "sender": "account 123", "amount": "15,000 KRW", "memo": ""});
+        let request = client.post(&url).header("content-type", "application/json").body(payload.to_string());
+        request.send().await.and_then(reqwest::Response::error_for_status).expect("post a payload");
+    }
+    let seconds = started.elapsed().as_secs_f64();
+    assert_eq!(receiver.ledger().fault(&ids), None);
+    [(Metric::RowsPerSecond, rows as f64 / seconds)].into()
 }
 
 pub(super) async fn blocked_key(bench: &Bench<'_>) -> Vec<Case> {

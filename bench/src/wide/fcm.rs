@@ -1,0 +1,26 @@
+//! The ways to reach FCM.
+
+use super::Bench;
+use crate::{
+    figures::{Case, Metric},
+    stage::{Setup, Shape},
+    targets::{Bound, Verdict, judge},
+};
+
+const HTTP1: &str = "rental table";
+const HTTP2: &str = "rental table, HTTP/2 and TLS";
+
+pub(super) async fn setups(bench: &Bench<'_>) -> Vec<Case> {
+    let mut cases = Vec::new();
+    for (name, setup) in [(HTTP1, Setup::Rental), (HTTP2, Setup::RentalOverHttp2), ("own table", Setup::OwnTableToFcm)]
+    {
+        let stage = bench.warm_stage(setup).await;
+        cases.push(Case::new(name, [bench.latency_and_drain(&stage, Shape::default()).await]));
+        stage.finish().await;
+    }
+    cases
+}
+
+pub(super) fn judge_http2(cases: &[Case]) -> Vec<Verdict> {
+    Vec::from_iter(judge(cases, Metric::RowsPerSecond, HTTP2, HTTP1, Bound::AtLeast(0.8)))
+}

@@ -1,0 +1,25 @@
+//! Times a subcommand.
+
+use std::time::Instant;
+
+use crate::{
+    figures::{Figures, Metric, milliseconds},
+    stage::Stage,
+};
+
+/// From the launch of a subcommand to its exit.
+pub(super) async fn time(stage: &Stage, arguments: &[&str]) -> Figures {
+    // A capped purge would stop before its work is done.
+    let mut command = stage.command.clone().set("retention.max_batches", 0).command(arguments);
+    let started = Instant::now();
+    let output = tokio::task::spawn_blocking(move || command.output()).await;
+    let elapsed = started.elapsed();
+    let output = output.expect("wait for the relay").expect("run the relay");
+    assert!(
+        output.status.success(),
+        "{arguments:?} failed ({}): {}",
+        output.status,
+        String::from_utf8_lossy(&output.stderr)
+    );
+    [(Metric::ElapsedMs, milliseconds(elapsed))].into()
+}
