@@ -21,6 +21,8 @@ const BACKLOG_TRANSACTIONS: u64 = 20;
 const LOOK_INTERVAL: Duration = Duration::from_millis(3);
 /// Between looks that run throughout a drain, and so are charged to MySQL.
 const QUERY_INTERVAL: Duration = Duration::from_millis(20);
+/// A relay runs more queries just after its start than when it is idle.
+const TIME_TO_GO_IDLE: Duration = Duration::from_secs(3);
 /// How many rows a look at the table reads.
 const WATCHED_ROWS: usize = 10;
 
@@ -176,6 +178,7 @@ impl Stage {
 
     pub async fn idle(&self, time: Duration) -> Figures {
         let questions = async || self.outbox.db.value::<(String, u64)>("SHOW GLOBAL STATUS LIKE 'Questions'").await.1;
+        sleep(TIME_TO_GO_IDLE).await;
         self.wait_until_quiet().await;
         let (questions_before, before) = (questions().await, self.read());
         sleep(time).await;
