@@ -244,6 +244,7 @@ impl Hold {
         let committed = async { transaction?.commit(&rows).await }.await;
         if !rows.is_empty() || !unattempted.is_empty() {
             context.holds.writes_fail.store(committed.is_err(), Relaxed);
+            context.broken.write.fetch_and(committed.is_err(), Relaxed);
         }
         self.state.lock().phase =
             committed.as_ref().map_or_else(|error| Phase::Lost(error.clone()), |_| Phase::Committed);
@@ -254,7 +255,9 @@ impl Hold {
         let unwritten = match committed {
             Ok(committed) => context.report_commit(committed, results, unattempted),
             Err(error) => {
-                tracing::warn!(%error, rows = row_count, "a claim's commit failed; its results will be written later");
+                if !context.broken.write.swap(!error.is_temporary(), Relaxed) {
+                    tracing::error!(%error, rows = row_count, "a claim's commit failed; its results are written later");
+                }
                 // Keys whose rows were not sent have no result to free them.
                 context.keys_lost.store(true, Relaxed);
                 results

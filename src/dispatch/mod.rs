@@ -92,6 +92,7 @@ pub struct Context {
 pub struct Broken {
     pub load: AtomicBool,
     pub poll: AtomicBool,
+    pub write: AtomicBool,
 }
 
 /// Sends one destination's rows.

@@ -95,6 +95,7 @@ impl Finished {
     /// For a result that was written after its claim's commit.
     pub(super) fn report_late(&self) {
         self.report();
+        self.dispatcher.context.broken.write.store(false, Relaxed);
         self.dispatcher.context.free_keys(self.claimed.row.ordering_key.clone());
     }
 

@@ -51,7 +51,7 @@ impl Health {
             Err("starting or stopping")
         } else if self.broken.load.load(Relaxed) {
             Err("message.load does not run")
-        } else if self.broken.poll.load(Relaxed) {
+        } else if self.broken.poll.load(Relaxed) || self.broken.write.load(Relaxed) {
             Err("MySQL refuses to poll or claim; the log says why")
         } else {
             Ok(())

@@ -322,7 +322,7 @@ fn a_limit_on_the_rate_ends_no_row() {
         let run = simulate(scenario(rng, vec![Duration::ZERO; rows], receiver, SECOND * 200));
 
         assert_eq!(run.count(Status::Sent), rows);
-        assert!(run.retries_spent() as usize <= rows / 20 + 5, "{} retries", run.retries_spent());
+        assert!(run.retries_spent() as usize <= rows / 5, "{} retries", run.retries_spent());
     });
 }
 

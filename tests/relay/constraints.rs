@@ -85,13 +85,14 @@ async fn a_row_that_cannot_be_claimed_or_expired_waits_alone() {
 
     let relay = stack.relay().start().await;
 
-    let line = relay.wait_for_log("cannot claim rows").await;
+    let line = relay.wait_for_log("cannot write to rows").await;
     assert!(line.contains("ERROR") && line.contains("1644") && !line.contains("private"), "{line}");
     for id in others {
         db.wait_for_status(id, Status::Sent).await;
     }
     assert_eq!(db.count(Status::Pending).await, stuck.len() as u64);
-    assert_eq!(stack.fcm.request_count(), 50);
+    // No send waits for a write, so the row that can take none has gone, once.
+    assert_eq!(stack.fcm.request_count(), 51);
     assert!(relay.is_ready().await);
 }
 

@@ -11,6 +11,7 @@ mod defaults;
 mod delivery;
 mod demo;
 mod fcm;
+mod hold;
 mod life;
 mod locks;
 mod logins;

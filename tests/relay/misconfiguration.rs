@@ -181,10 +181,12 @@ async fn a_revoked_grant_or_a_locked_account_loses_nothing() {
 
     db.revoke("UPDATE ON notification_push_outbox").await;
     let id = db.push(member).await;
-    let line = relay.wait_for_log("the poll failed").await;
-    assert!(line.contains("denied"), "{line}");
+    let line = relay.wait_for_log("denied").await;
+    assert!(line.contains("ERROR"), "{line}");
+    eventually("the relay is not ready", async || !relay.is_ready().await).await;
     db.grant("UPDATE ON notification_push_outbox").await;
     sent_before_due(db, id).await;
+    relay.wait_until_ready().await;
 
     let user = db.name();
     db.execute(&format!("ALTER USER {user} ACCOUNT LOCK")).await;

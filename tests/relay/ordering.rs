@@ -27,7 +27,7 @@ async fn a_key_waits_for_its_head_across_retries_while_other_rows_flow() {
         let id = outbox.insert(&format!("payload = 'other', {other}")).await;
         outbox.wait_for_status(id, "SENT").await;
     }
-    assert_eq!(outbox.count("last_error LIKE 'BLOCKED%' AND retry_count = 0").await, 2);
+    assert_eq!(outbox.count("status = 'PENDING' AND retry_count = 0").await, 2);
     gate.open();
 
     outbox.wait_for_count("status = 'SENT'", 6).await;

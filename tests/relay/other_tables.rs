@@ -2,7 +2,7 @@
 
 use futures_util::future::join_all;
 use mysql_async::prelude::Queryable;
-use testkit::{Gate, Mysql, RelayCommand, Reply, eventually};
+use testkit::{Mysql, RelayCommand, Reply, eventually};
 
 use crate::outbox::{Outbox, documented, refusal};
 
@@ -200,21 +200,6 @@ async fn rows_go_in_order_under_any_type_of_key() {
         assert_eq!([ones.concat(), others.concat()], ["aaBBcc", "yyzz"], "{key_type}");
     };
     join_all(cases.map(in_order)).await;
-}
-
-#[tokio::test]
-async fn a_blocked_row_goes_though_a_text_column_was_dropped_while_it_waited() {
-    let (outbox, command) = table_with("ADD note TEXT FIRST, ADD account INT, ADD KEY (status, account)").await;
-    let gate = Gate::closed();
-    outbox.hook.reply_next([Reply::status(200).held_by(&gate)]);
-    let _relay = command.set("outbox.columns.ordering_key", "account").set("poller.interval", "100ms").start().await;
-    outbox.db.execute("INSERT INTO outbox (id, payload, account) VALUES (1, 'a', 7), (2, 'b', 7)").await;
-    outbox.wait_for_error(2, "BLOCKED").await;
-
-    outbox.db.execute("ALTER TABLE outbox DROP note").await;
-    gate.open();
-
-    outbox.wait_for_status(2, "SENT").await;
 }
 
 #[tokio::test]

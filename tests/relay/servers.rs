@@ -461,7 +461,7 @@ async fn no_global_setting_changes_the_outcome_and_an_idle_relay_keeps_no_transa
     // The writer is in Seoul, the server in Newfoundland and the relay in Los Angeles.
     let command = without_polling(&stack).env("TZ", "America/Los_Angeles");
     let relay = command.set("retry.backoff", r#"["300ms"]"#).start().await;
-    stack.fcm.reply_to("token", [Reply::quota_exceeded()]);
+    stack.fcm.reply_to("token", [Reply::third_party_auth_error()]);
     let ids = db.commit_all(&[Push::to_all(&[member, dead, refused])]).await;
     let retried = db.wait_for_status(ids[0], Status::Sent).await;
     assert_eq!(retried.retry_count, 1);
@@ -525,7 +525,7 @@ async fn a_retry_across_a_daylight_saving_change_is_neither_early_nor_expired() 
         let change: DateTime<Utc> = change.parse().unwrap();
         let before = clock.set(change - TimeDelta::seconds(20)).await;
         let relay = command.start().await;
-        fcm.reply_to("retried", [Reply::quota_exceeded()]);
+        fcm.reply_to("retried", [Reply::third_party_auth_error()]);
         let id = db.commit(Push::to(member).created_at(before)).await;
         db.wait_for_row(id, "it has failed", |row| row.last_error.is_some()).await;
         clock.poll(bystander, before).await;

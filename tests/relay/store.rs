@@ -1,27 +1,30 @@
 //! The store's locking, through its own API.
 
 use std::collections::HashSet;
+use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::future::join_all;
 use mysql_async::prelude::Queryable;
 use outbox_relay::config::Config;
 use outbox_relay::row::{self, Change, Newness, RowId, RowState};
-use outbox_relay::store::{Access, ClaimOutcome, Claimed, Cursor, Pool, Route, Selection, Settled, Store};
+use outbox_relay::store::{
+    Access, Capacity, ClaimOutcome, ClaimTransaction, Claimed, Cursor, Pool, Route, Selection, Settled, Store,
+};
 use testkit::{Push, RentalDb, Status, eventually_some, rental_config, seoul_now};
 
 use crate::support::{locking, outbox_row};
 
-async fn open(db: &RentalDb, lease: &str) -> Store {
+async fn open(db: &RentalDb, lease: &str) -> Arc<Store> {
     let mut config = Config::load(&rental_config()).unwrap();
     config.database.url = Some(db.url().into());
     config.dispatch.lease = lease.parse().unwrap();
     let pool = Pool::configure(&config, Access::Write).unwrap();
-    Store::open(pool, &config).await.unwrap()
+    Store::open(pool, &config).await.unwrap().into()
 }
 
 /// A store with the shipped lease, and the ids of `count` rows that are due.
-async fn with_due_rows(count: usize) -> (RentalDb, Store, Vec<u64>) {
+async fn with_due_rows(count: usize) -> (RentalDb, Arc<Store>, Vec<u64>) {
     let db = RentalDb::new().await;
     let due = Push::to(db.add_member("token").await).next_retry_at(seoul_now());
     let ids = db.bulk_insert(count, |_| due.clone()).await;
@@ -33,30 +36,45 @@ fn row_ids(ids: &[u64]) -> Vec<RowId> {
     ids.iter().map(|&id| RowId::Integer(id.into())).collect()
 }
 
+fn claimed(outcome: &ClaimOutcome) -> Vec<Arc<Claimed>> {
+    outcome.runs.concat()
+}
+
 fn claimed_ids(outcome: &ClaimOutcome) -> Vec<RowId> {
-    let id = |claimed: &Claimed| claimed.row.id.clone();
-    outcome.claimed.iter().map(id).collect()
+    claimed(outcome).iter().map(|claimed| claimed.row.id.clone()).collect()
 }
 
-async fn claim(store: &Store, selection: Selection<'_>, room: usize) -> ClaimOutcome {
-    let claim = store.claim(selection, room, |_| Newness::Unknown).await;
-    claim.unwrap().commit().await.unwrap()
+async fn begin(store: &Arc<Store>, selection: Selection<'_>, room: usize) -> (ClaimTransaction, ClaimOutcome) {
+    let mut transaction = store.begin_claims().await.unwrap();
+    let capacity = Capacity { runs: room, rows_per_run: 1, rows: room };
+    let outcome = transaction.claim(selection, capacity, |_| Newness::Unknown).await.unwrap();
+    (transaction, outcome)
 }
 
-async fn claim_ids(store: &Store, ids: &[u64]) -> ClaimOutcome {
+async fn lease((transaction, outcome): (ClaimTransaction, ClaimOutcome)) -> ClaimOutcome {
+    let rows: Vec<_> = outcome.runs.iter().flatten().map(|claimed| (&**claimed, None)).collect();
+    assert!(transaction.commit(&rows).await.unwrap().refused.is_empty());
+    outcome
+}
+
+async fn claim(store: &Arc<Store>, selection: Selection<'_>, room: usize) -> ClaimOutcome {
+    lease(begin(store, selection, room).await).await
+}
+
+async fn claim_ids(store: &Arc<Store>, ids: &[u64]) -> ClaimOutcome {
     claim(store, Selection::Ids(&row_ids(ids)), ids.len()).await
 }
 
-async fn claim_due(store: &Store, limit: usize) -> ClaimOutcome {
+async fn claim_due(store: &Arc<Store>, limit: usize) -> ClaimOutcome {
     let (route, after) = (&Route(None), &Cursor::default());
     let due = Selection::Due { route, after, limit };
     claim(store, due, limit).await
 }
 
-async fn end(store: &Store, claimed: &[Claimed], status: row::Status) -> Vec<Settled> {
-    let ended = |claimed: &Claimed| Change::ended(&claimed.row, status, None);
+async fn end(store: &Arc<Store>, claimed: &[Arc<Claimed>], status: row::Status) -> Vec<Settled> {
+    let ended = |claimed: &Arc<Claimed>| Change::ended(&claimed.row, status, None);
     let changes: Vec<_> = claimed.iter().map(ended).collect();
-    let results: Vec<_> = claimed.iter().zip(&changes).collect();
+    let results: Vec<_> = claimed.iter().map(Arc::as_ref).zip(&changes).collect();
     store.settle(&results).await.unwrap()
 }
 
@@ -91,7 +109,7 @@ async fn concurrent_claims_by_index_and_by_id_take_each_row_once() {
 async fn an_open_claim_locks_only_its_own_batch_and_blocks_no_insert() {
     let (db, store, ids) = with_due_rows(200).await;
     let first_ten = Selection::Due { route: &Route(None), after: &Cursor::default(), limit: 10 };
-    let open = store.claim(first_ten, 10, |_| Newness::Unknown).await.unwrap();
+    let open = begin(&store, first_ten, 10).await;
 
     let others = claim_due(&store, 1000).await;
     let first = db.row(ids[0]).await;
@@ -100,7 +118,7 @@ async fn an_open_claim_locks_only_its_own_batch_and_blocks_no_insert() {
 
     assert_eq!(claimed_ids(&others), row_ids(&ids[10..]));
     // The commit would fail if the insert had lasted until the server ended the idle session.
-    let outcome = open.commit().await.unwrap();
+    let outcome = lease(open).await;
     assert_eq!(claimed_ids(&outcome), row_ids(&ids[..10]));
 }
 
@@ -109,9 +127,9 @@ async fn an_open_claim_of_a_thousand_scattered_ids_locks_no_other_row() {
     let (_db, store, ids) = with_due_rows(1500).await;
     let (others, scattered): (Vec<_>, Vec<_>) = ids.iter().partition(|id| *id % 3 == 0);
 
-    let _open = store.claim(Selection::Ids(&row_ids(&scattered)), 1000, |_| Newness::Unknown).await.unwrap();
+    let _open = begin(&store, Selection::Ids(&row_ids(&scattered)), 1000).await;
 
-    assert_eq!(claim_ids(&store, &others).await.claimed.len(), 500);
+    assert_eq!(claimed(&claim_ids(&store, &others).await).len(), 500);
 }
 
 #[tokio::test]
@@ -134,8 +152,7 @@ async fn a_claim_that_is_dropped_changes_nothing_and_frees_its_rows() {
     let (db, store, ids) = with_due_rows(1).await;
     let (before, wanted) = (db.rows().await, row_ids(&ids));
 
-    let claim = store.claim(Selection::Ids(&wanted), 1, |_| Newness::Unknown);
-    assert_eq!(claim.await.unwrap().ids(), wanted);
+    assert_eq!(claimed_ids(&begin(&store, Selection::Ids(&wanted), 1).await.1), wanted);
 
     drop(locking(&db, &outbox_row(ids[0])).await);
     assert_eq!(db.rows().await, before);
@@ -147,7 +164,7 @@ async fn a_claim_leases_no_more_rows_than_it_has_room_for() {
 
     let outcome = claim(&store, Selection::Ids(&row_ids(&ids)), 2).await;
 
-    assert_eq!(outcome.claimed.len(), 2);
+    assert_eq!(outcome.runs.len(), 2);
     assert_eq!(db.rows_where("retry_count = 0").await.len(), 3);
 }
 
@@ -193,9 +210,9 @@ async fn a_claim_by_id_leaves_rows_that_are_leased_waiting_or_ended() {
 async fn a_holder_whose_lease_lapsed_cannot_overwrite_the_next_claim() {
     let (db, next, ids) = with_due_rows(1).await;
     let stalled = open(&db, "100ms").await;
-    let lapsed = claim_ids(&stalled, &ids).await.claimed;
+    let lapsed = claimed(&claim_ids(&stalled, &ids).await);
     let current = eventually_some("the lease lapses", async || {
-        Some(claim_ids(&next, &ids).await.claimed).filter(|claimed| !claimed.is_empty())
+        Some(claimed(&claim_ids(&next, &ids).await)).filter(|claimed| !claimed.is_empty())
     })
     .await;
     let before = db.rows().await;
@@ -214,11 +231,11 @@ async fn two_claims_with_one_retry_count_differ_even_in_a_whole_second_column() 
     let (db, _, ids) = with_due_rows(1).await;
     db.execute("ALTER TABLE notification_push_outbox MODIFY updated_at DATETIME NOT NULL").await;
     let store = open(&db, "45s").await;
-    let first = claim_ids(&store, &ids).await.claimed;
+    let first = claimed(&claim_ids(&store, &ids).await);
     let row = &first[0].row;
     let hand_back = Change::waiting(row, Some(row.created_at), Some("NOT_STARTED".into()));
-    store.settle(&[(&first[0], &hand_back)]).await.unwrap();
-    let second = claim_ids(&store, &ids).await.claimed;
+    store.settle(&[(&*first[0], &hand_back)]).await.unwrap();
+    let second = claimed(&claim_ids(&open(&db, "45s").await, &ids).await);
 
     assert_eq!(db.row(ids[0]).await.retry_count, 1);
     let repeated = end(&store, &first, row::Status::Failed).await;
@@ -230,7 +247,7 @@ async fn two_claims_with_one_retry_count_differ_even_in_a_whole_second_column() 
 #[tokio::test]
 async fn a_settle_tells_a_locked_row_from_a_deleted_or_changed_one() {
     let (db, store, ids) = with_due_rows(4).await;
-    let claimed = claim_ids(&store, &ids).await.claimed;
+    let claimed = claimed(&claim_ids(&store, &ids).await);
     let mut application = locking(&db, &outbox_row(ids[0])).await;
     db.execute(&format!(
         "DELETE FROM {}; UPDATE notification_push_outbox SET delivery_status = 'FAILED' \
@@ -254,11 +271,11 @@ async fn a_settle_tells_a_locked_row_from_a_deleted_or_changed_one() {
 #[tokio::test]
 async fn last_error_stays_text_and_is_cut_to_its_column() {
     let (db, store, ids) = with_due_rows(2).await;
-    let claimed = claim_ids(&store, &ids).await.claimed;
+    let claimed = claimed(&claim_ids(&store, &ids).await);
     let texts = ["'); DELETE FROM member; -- \\ \0 ? :ids", &"😀".repeat(600)];
     let failed = |n: usize| Change::ended(&claimed[n].row, row::Status::Failed, Some(texts[n].into()));
 
-    let results = [(&claimed[0], &failed(0)), (&claimed[1], &failed(1))];
+    let results = [(&*claimed[0], &failed(0)), (&*claimed[1], &failed(1))];
     store.settle(&results).await.unwrap();
 
     assert_eq!(db.row(ids[0]).await.error(), texts[0]);
@@ -313,4 +330,17 @@ async fn the_server_and_the_relay_read_each_state_alike() {
         }
         db.execute(&format!("DELETE FROM {}", outbox_row(id))).await;
     }
+}
+
+#[tokio::test]
+async fn a_result_whose_claim_was_lost_is_written_unless_the_row_was_claimed_again() {
+    let (db, store, ids) = with_due_rows(2).await;
+    let (transaction, lost) = begin(&store, Selection::Ids(&row_ids(&ids)), 2).await;
+    drop(transaction);
+    drop(locking(&db, "notification_push_outbox").await);
+    let other = open(&db, "45s").await;
+    eventually_some("another relay has claimed a row", async || claim_ids(&other, &ids[1..]).await.runs.pop()).await;
+
+    assert_eq!(claimed_ids(&claim_due(&store, 10).await), [], "its own relay leaves it alone");
+    assert_eq!(end(&store, &claimed(&lost), row::Status::Sent).await, [Settled::Written, Settled::Stale]);
 }

@@ -1,6 +1,7 @@
 //! HTTP for destinations: as many HTTP/2 connections as the load needs, and bounded replies. No redirect is followed.
 
 mod body;
+mod chunks;
 mod connect;
 mod connection;
 mod pool;
@@ -14,7 +15,6 @@ use std::{
 use anyhow::Context;
 use base64::{Engine, prelude::BASE64_STANDARD};
 use chrono::{DateTime, Utc};
-use http_body_util::Full;
 use hyper::{
     Method, Request, Response, StatusCode, Uri,
     body::{Bytes, Incoming},
@@ -28,6 +28,7 @@ use url::{Position, Url};
 pub use self::connect::Authorities;
 use self::{
     body::BodyReader,
+    chunks::Chunks,
     connect::connector,
     pool::{Pool, Route, Stream},
     resend::{Resend, causes},
@@ -158,8 +159,8 @@ impl Http {
         Err(last_error.map_or_else(too_late, transport_failure))
     }
 
-    fn request(&self, headers: &[(HeaderName, HeaderValue)], body: Bytes) -> Request<Full<Bytes>> {
-        let mut request = Request::new(Full::new(body));
+    fn request(&self, headers: &[(HeaderName, HeaderValue)], body: Bytes) -> Request<Chunks> {
+        let mut request = Request::new(Chunks(body));
         (*request.method_mut(), *request.uri_mut()) = (Method::POST, self.uri.clone());
         // Host and Content-Length are still to come.
         *request.headers_mut() = HeaderMap::with_capacity(self.headers.len() + headers.len() + 2);

@@ -14,11 +14,7 @@ use std::{
 };
 
 use futures_util::FutureExt;
-use http_body_util::Full;
-use hyper::{
-    Request, Response,
-    body::{Bytes, Incoming},
-};
+use hyper::{Request, Response, body::Incoming};
 use hyper_util::{
     client::legacy::{
         self,
@@ -28,7 +24,11 @@ use hyper_util::{
 };
 use parking_lot::Mutex;
 
-use super::{connect::Connector, connection::History};
+use super::{
+    chunks::{CHUNK, Chunks},
+    connect::Connector,
+    connection::History,
+};
 
 /// What servers commonly allow. A client never opens a second HTTP/2 connection, so there is a client for each.
 const STREAMS_PER_CONNECTION: usize = 100;
@@ -38,7 +38,7 @@ const RETIRE_AFTER: Duration = Duration::from_secs(5);
 /// Bounds how long an unused connection can still lead to an old host.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(20);
 
-type Client = legacy::Client<Connector, Full<Bytes>>;
+type Client = legacy::Client<Connector, Chunks>;
 
 pub struct Pool {
     builder: legacy::Builder,
@@ -83,6 +83,7 @@ impl Pool {
             .pool_idle_timeout(IDLE_TIMEOUT)
             // One buffer costs the kernel less than a head and a body apart.
             .http1_writev(false)
+            .http1_max_buf_size(CHUNK)
             .http2_only(http2_only);
         // A silent connection would otherwise time out every request put on it.
         builder.http2_keep_alive_interval(Duration::from_secs(5)).http2_keep_alive_timeout(Duration::from_secs(5));
@@ -106,7 +107,7 @@ impl Pool {
     pub async fn send(
         &self,
         route: Route<'_>,
-        mut request: Request<Full<Bytes>>,
+        mut request: Request<Chunks>,
         start_by: Option<Instant>,
     ) -> Option<Result<Response<Incoming>, legacy::Error>> {
         let mut guard = RetireGuard { pool: self, connection: capture_connection(&mut request), has_succeeded: false };
