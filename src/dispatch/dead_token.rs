@@ -3,29 +3,57 @@
 use std::{sync::Arc, time::Duration};
 
 use backon::{BackoffBuilder, ExponentialBuilder};
-use tokio::sync::Semaphore;
+use parking_lot::Mutex;
+use tokio::sync::{Semaphore, oneshot};
 
 use super::Dispatcher;
 use crate::{
     row::{Cause, Failure, Fault, RowId, Source},
-    store,
+    store::{self, Store},
 };
 
-/// One fewer than the pool has, so that loads and results go on.
-const CONNECTIONS: usize = 2;
+/// Tokens that are found dead together share a commit. The application may wait for all of them, so they are few.
+const LARGEST_BATCH: usize = 25;
 const MOST_POSTPONED: usize = 1000;
 /// The row's result waits for these tries, because the lock may be a new token being registered.
 const QUICK_TRIES: usize = 4;
 const TIME_TO_GIVE_UP: Duration = Duration::from_secs(600);
 
 pub struct TokenCleaner {
-    connections: Semaphore,
+    waiting: Mutex<Vec<(Source, oneshot::Sender<store::Result<bool>>)>>,
+    /// Held by whoever clears the next batch.
+    turn: tokio::sync::Mutex<()>,
     postponed: Arc<Semaphore>,
 }
 
 impl Default for TokenCleaner {
     fn default() -> Self {
-        Self { connections: Semaphore::new(CONNECTIONS), postponed: Arc::new(Semaphore::new(MOST_POSTPONED)) }
+        Self { waiting: Mutex::default(), turn: ().into(), postponed: Arc::new(Semaphore::new(MOST_POSTPONED)) }
+    }
+}
+
+impl TokenCleaner {
+    async fn clear(&self, store: &Store, source: &Source) -> store::Result<bool> {
+        let (sender, mut result) = oneshot::channel();
+        self.waiting.lock().push((source.clone(), sender));
+        loop {
+            let _turn = tokio::select! {
+                biased;
+                // A batch is dropped only as the relay stops.
+                result = &mut result => return result.unwrap_or(Ok(false)),
+                turn = self.turn.lock() => turn,
+            };
+            let most = if store.may_clear_tokens_together() { LARGEST_BATCH } else { 1 };
+            let (sources, senders): (Vec<_>, Vec<_>) = {
+                let mut waiting = self.waiting.lock();
+                let count = waiting.len().min(most);
+                waiting.drain(..count).unzip()
+            };
+            let cleared = store.clear_tokens(&sources).await;
+            for (place, sender) in senders.into_iter().enumerate() {
+                let _ = sender.send(cleared.as_ref().map(|cleared| cleared[place]).map_err(Clone::clone));
+            }
+        }
     }
 }
 
@@ -79,8 +107,7 @@ impl Dispatcher {
 
     async fn clear(&self, id: &RowId, sent: &Source) -> store::Result<Token> {
         let store = &self.context.store;
-        let _connection = self.context.token_cleaner.connections.acquire().await;
-        if store.clear_token(sent).await? {
+        if self.context.token_cleaner.clear(store, sent).await? {
             self.context.metrics.tokens_cleared.inc();
             return Ok(Token::Gone);
         }

@@ -69,7 +69,9 @@ impl Pace {
     pub fn capacity(&self, runs: usize, time_left: Duration) -> Capacity {
         // The load, the first send's turn and a slow reply need the rest.
         let replies = time_left.mul_f64(0.7).div_duration_f64(self.reply_time().max(Duration::from_micros(1)));
-        Capacity { runs, rows_per_run: (replies as usize).clamp(1, self.batch), rows: self.batch }
+        // A few long runs are spread over the whole hold.
+        let rows = self.batch * if runs < OVERLAPPING_BATCHES { OVERLAPPING_BATCHES } else { 1 };
+        Capacity { runs, rows_per_run: (replies as usize).clamp(1, rows), rows }
     }
 
     pub fn claimed(&self, outcome: &ClaimOutcome) {

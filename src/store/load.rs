@@ -153,10 +153,20 @@ impl Store {
         self.statements.clear_token.is_some()
     }
 
-    /// False if nothing was cleared: the token has changed, is gone, or its row is locked.
-    pub async fn clear_token(&self, source: &Source) -> Result<bool> {
-        let Some(clear) = &self.statements.clear_token else { return Ok(false) };
-        let values = clear.parameters.iter().map(|name| source.bytes(name).map_or(Value::NULL, Value::from));
-        Ok(self.pool.session().await?.execute_with(&clear.sql, Params::Positional(values.collect())).await? > 0)
+    /// Says for each whether it was cleared. If not, the token has changed, is gone, or its row is locked.
+    pub async fn clear_tokens(&self, sources: &[Source]) -> Result<Vec<bool>> {
+        let Some(clear) = &self.statements.clear_token else { return Ok(vec![false; sources.len()]) };
+        let (mut session, mut cleared) = (self.pool.transaction().await?, Vec::new());
+        for source in sources {
+            let values = clear.parameters.iter().map(|name| source.bytes(name).map_or(Value::NULL, Value::from));
+            cleared.push(session.execute_with(&clear.sql, Params::Positional(values.collect())).await? > 0);
+        }
+        session.commit("").await?;
+        Ok(cleared)
+    }
+
+    /// A statement that waits for locks could deadlock with the application, if it held others meanwhile.
+    pub fn may_clear_tokens_together(&self) -> bool {
+        self.statements.clear_token.as_ref().is_some_and(|clear| clear.sql.to_uppercase().contains("SKIP LOCKED"))
     }
 }

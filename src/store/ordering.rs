@@ -5,13 +5,14 @@ use std::collections::{HashMap, HashSet};
 use super::{
     Result, Store,
     pool::Session,
-    sql::{Cells, literal},
+    sql::{Cells, id_literal, literal},
     table::{Ordering, Table},
 };
 use crate::row::{OrderingKey, Row, RowId, RowState, Status, Time};
 
-/// Keys that the column's collation finds equal have one weight.
-type Weight = Vec<u8>;
+/// The rows a key may have, on average, for all of a claim's keys to be read in one pass.
+const SHORT_QUEUE: usize = 40;
+const MOST_ENTRIES: usize = 2000;
 
 /// One key's pending rows.
 #[derive(Default)]
@@ -26,14 +27,15 @@ pub(super) struct KeyQueue {
     pub asked_for: Vec<RowId>,
 }
 
-impl Ordering {
-    fn weight(&self) -> String {
-        format!("WEIGHT_STRING(RTRIM({}))", self.key)
-    }
+/// A pending row in the key's index, and the row that stands for its key.
+struct Entry {
+    proxy: RowId,
+    id: RowId,
+    is_leased: bool,
 }
 
 impl Table {
-    /// Takes the named locks of these rows' keys, without waiting, and then reads up to `depth` rows of each key.
+    /// Takes the named locks of these rows' keys, without waiting, and then reads at least `depth` rows of each key.
     pub async fn lock_keys(
         &self,
         session: &mut Session,
@@ -41,73 +43,67 @@ impl Table {
         depth: usize,
         now: Time,
     ) -> Result<Vec<KeyQueue>> {
-        let Some(ordering) = &self.ordering else { return Ok(Vec::new()) };
-        let mut ids_by_key: HashMap<&OrderingKey, Vec<RowId>> = HashMap::with_capacity(rows.len());
+        let Some(ordering @ Ordering { key, .. }) = &self.ordering else { return Ok(Vec::new()) };
+        let (mut proxies, mut queues) = (HashMap::new(), HashMap::<_, KeyQueue>::with_capacity(rows.len()));
         for (key, row) in rows.iter().filter_map(|row| row.ordering_key.as_ref().zip(Some(row))) {
-            ids_by_key.entry(key).or_default().push(row.id.clone());
+            let proxy: &RowId = proxies.entry(key).or_insert(&row.id);
+            queues.entry(proxy.clone()).or_default().asked_for.push(row.id.clone());
         }
-        let (keys, weight): (Vec<_>, _) = (ids_by_key.keys().copied().collect(), ordering.weight());
-        // One row stands for each key. Relays of every version must agree on the lock's name.
+        let (id, proxy_rows) = (&self.id, format!("{} WHERE {}", self.by_id(), self.has_id(queues.keys())));
+        // Relays of every version must agree on the lock's name. Keys that the collation finds equal share it.
+        let name = format!(
+            "CONCAT('outbox-relay:', CRC32(CONCAT(DATABASE(), {})), ':', CRC32(WEIGHT_STRING(RTRIM({key}))))",
+            literal(&self.name)
+        );
+        // Whole queues in one pass, key by key, cost least where they are short. A list of keys might be scanned for.
+        let limit = (queues.len() * SHORT_QUEUE).min(MOST_ENTRIES);
         let sql = format!(
-            "SELECT {}, {weight}, GET_LOCK(CONCAT('outbox-relay:', CRC32(CONCAT(DATABASE(), {})), ':', CRC32({weight})), 0) \
-             FROM {} WHERE {}; {}",
-            ordering.key,
-            literal(&self.name),
-            self.by_id(),
-            self.has_id(ids_by_key.values().map(|ids| &ids[0])),
-            self.short_queues(ordering, &keys),
+            "SELECT {id}, GET_LOCK({name}, 0) FROM {proxy_rows}; \
+             SELECT relay_proxy, {id}, {} FROM (SELECT {id} AS relay_proxy, {key} AS relay_key FROM {proxy_rows}) relay_keys \
+             STRAIGHT_JOIN {} AND {key} = relay_key LIMIT {limit}",
+            self.is_leased(ordering),
+            self.pending_by_key(ordering),
         );
         let mut answers = session.rows(&sql).await?.into_iter();
-        let (mut queues, mut spellings) = (HashMap::<Weight, KeyQueue>::with_capacity(keys.len()), HashMap::new());
-        for mut cells in answers.by_ref().take(keys.len()) {
-            let (key, weight) = (OrderingKey(cells.bytes().unwrap_or_default()), cells.bytes().unwrap_or_default());
-            let queue = queues.entry(weight.clone()).or_default();
-            queue.is_locked = cells.flag();
-            queue.asked_for.extend(ids_by_key.remove(&key).unwrap_or_default());
-            spellings.insert(weight, key);
+        for mut cells in answers.by_ref().take(queues.len()) {
+            let proxy = self.read_id(&mut cells)?;
+            queues.entry(proxy).or_default().is_locked = cells.flag();
         }
 
         let mut entries = self.read_entries(answers)?;
-        if entries.len() >= short_queues_limit(keys.len()) {
-            let last = entries.last().map(|entry| entry.weight.clone());
-            entries.retain(|entry| Some(&entry.weight) != last.as_ref());
-            let whole: HashSet<_> = entries.iter().map(|entry| &entry.weight).collect();
-            let others: Vec<_> =
-                spellings.iter().filter(|(weight, _)| !whole.contains(weight)).map(|(_, key)| key).collect();
-            entries.extend(self.read_entries(session.rows(&self.long_queues(ordering, &others, depth)).await?)?);
+        if entries.len() == limit {
+            let cut_short = entries.last().map(|entry| entry.proxy.clone());
+            entries.retain(|entry| Some(&entry.proxy) != cut_short.as_ref());
+            let whole: HashSet<_> = entries.iter().map(|entry| &entry.proxy).collect();
+            let others = proxies.iter().filter(|(_, proxy)| !whole.contains(**proxy));
+            let sql: String = others.map(|(key, proxy)| self.front_of(ordering, key, proxy, depth)).collect();
+            entries.extend(self.read_entries(session.rows(&sql).await?)?);
         }
-        self.fill(session, &mut queues, entries, now).await?;
-        Ok(queues.into_values().filter(|queue| !queue.asked_for.is_empty()).collect())
+        let in_flight = self.in_flight_among(session, &entries, now).await?;
+        for Entry { proxy, id, is_leased } in entries {
+            let queue = queues.entry(proxy).or_default();
+            match is_leased {
+                false => queue.front.push(id),
+                true if in_flight.contains(&id) => queue.is_leased = true,
+                // Its lease has lapsed.
+                true => queue.front.insert(queue.front.partition_point(|earlier| *earlier < id), id),
+            }
+        }
+        Ok(queues.into_values().collect())
     }
 
-    /// Reads whole queues in one pass, key by key, up to a limit for them all. That costs least where they are short.
-    fn short_queues(&self, ordering: &Ordering, keys: &[&OrderingKey]) -> String {
-        let list = keys.iter().map(|key| literal(&key.0)).collect::<Vec<_>>().join(",");
-        let order = [Some(&ordering.key), ordering.leased.as_ref(), Some(&self.id)];
-        let order = order.into_iter().flatten().map(String::as_str).collect::<Vec<_>>().join(", ");
-        let (entries, limit) = (self.entries(ordering), short_queues_limit(keys.len()));
-        format!("{entries} AND {} IN ({list}) ORDER BY {order} LIMIT {limit}", ordering.key)
+    /// Statements that read a key's first `depth` rows that are not leased, and then all that are.
+    fn front_of(&self, ordering: &Ordering, key: &OrderingKey, proxy: &RowId, depth: usize) -> String {
+        let (id, is_leased) = (&self.id, self.is_leased(ordering));
+        let rows = format!("{} AND {} = {}", self.pending_by_key(ordering), ordering.key, literal(&key.0));
+        let select = format!("SELECT {}, {id}, {is_leased} FROM {rows} AND {is_leased} =", id_literal(proxy));
+        format!("{select} 0 ORDER BY {id} LIMIT {depth}; {select} 1;")
     }
 
-    /// Reads each key's leased rows, and its first `depth` others.
-    fn long_queues(&self, ordering: &Ordering, keys: &[&OrderingKey], depth: usize) -> String {
-        let (Self { id, .. }, Ordering { key, .. }) = (self, ordering);
-        let (entries, is_leased) = (self.entries(ordering), self.is_leased(ordering));
-        let literals: Vec<_> = keys.iter().map(|key| literal(&key.0)).collect();
-        let first_rows =
-            |value| format!("{entries} AND {key} = {value} AND {is_leased} = 0 ORDER BY {id} LIMIT {depth};");
-        let first_rows: String = literals.iter().map(first_rows).collect();
-        format!("{first_rows}{entries} AND {key} IN ({}) AND {is_leased} = 1", literals.join(","))
-    }
-
-    /// A SELECT of pending rows along the key's index, for [`Table::read_entries`]. More conditions can follow.
-    fn entries(&self, ordering: &Ordering) -> String {
+    /// The part of a SELECT after FROM, along the key's index. More conditions can follow.
+    fn pending_by_key(&self, ordering: &Ordering) -> String {
         let is_pending = if ordering.implies_pending { "TRUE".to_owned() } else { self.is(Status::Pending) };
-        let (weight, is_leased) = (ordering.weight(), self.is_leased(ordering));
-        format!(
-            "SELECT {weight}, {}, {is_leased} FROM {} FORCE INDEX ({}) WHERE {is_pending}",
-            self.id, self.name, ordering.index
-        )
+        format!("{} FORCE INDEX ({}) WHERE {is_pending}", self.name, ordering.index)
     }
 
     fn is_leased(&self, ordering: &Ordering) -> String {
@@ -116,58 +112,24 @@ impl Table {
 
     fn read_entries(&self, rows: impl IntoIterator<Item = Cells>) -> Result<Vec<Entry>> {
         let read = |mut cells: Cells| {
-            Ok(Entry {
-                weight: cells.bytes().unwrap_or_default(),
-                id: self.read_id(&mut cells)?,
-                is_leased: cells.flag(),
-            })
+            Ok(Entry { proxy: self.read_id(&mut cells)?, id: self.read_id(&mut cells)?, is_leased: cells.flag() })
         };
         rows.into_iter().map(read).collect()
     }
 
-    /// Puts the entries into their keys' queues. A row whose lease has lapsed takes its place among the others.
-    async fn fill(
-        &self,
-        session: &mut Session,
-        queues: &mut HashMap<Weight, KeyQueue>,
-        entries: Vec<Entry>,
-        now: Time,
-    ) -> Result<()> {
-        let (leased, mut in_flight): (Vec<_>, _) =
-            (entries.iter().filter(|entry| entry.is_leased).collect(), HashSet::new());
+    /// A row that has been settled since it was read counts too: its holder looks for the key's next row.
+    async fn in_flight_among(&self, session: &mut Session, entries: &[Entry], now: Time) -> Result<HashSet<RowId>> {
+        let leased: Vec<_> = entries.iter().filter(|entry| entry.is_leased).map(|entry| &entry.id).collect();
+        let mut in_flight = HashSet::new();
         if !leased.is_empty() {
-            let ids = self.has_id(leased.iter().map(|entry| &entry.id));
-            for mut cells in
-                session.rows(&format!("SELECT {} FROM {} WHERE {ids}", self.row_columns(), self.by_id())).await?
-            {
+            let sql = format!("SELECT {} FROM {} WHERE {}", self.row_columns(), self.by_id(), self.has_id(leased));
+            for mut cells in session.rows(&sql).await? {
                 let (row, _) = self.read_row(&mut cells, now)?;
-                // One that has been settled since then counts too: its holder looks for the next row.
-                if row.state != RowState::Leased || row.is_in_flight(now) {
-                    in_flight.insert(row.id);
-                }
+                in_flight.extend((row.state != RowState::Leased || row.is_in_flight(now)).then_some(row.id));
             }
         }
-        for Entry { weight, id, is_leased } in entries {
-            let queue = queues.entry(weight).or_default();
-            match is_leased {
-                false => queue.front.push(id),
-                true if in_flight.contains(&id) => queue.is_leased = true,
-                true => queue.front.insert(queue.front.partition_point(|earlier| *earlier < id), id),
-            }
-        }
-        Ok(())
+        Ok(in_flight)
     }
-}
-
-/// A pending row in the key's index.
-struct Entry {
-    weight: Weight,
-    id: RowId,
-    is_leased: bool,
-}
-
-fn short_queues_limit(keys: usize) -> usize {
-    keys * 2 + 8
 }
 
 impl Store {
@@ -180,16 +142,16 @@ impl Store {
         let table = self.table();
         let Some(ordering) = &table.ordering else { return Ok(Vec::new()) };
         let Table { id, name, .. } = &*table;
-        let Ordering { key, index, .. } = ordering;
+        let Ordering { key, .. } = ordering;
         // The first SELECT gives the keys their column's type and collation.
         let mut wanted = format!("SELECT {key} AS relay_key FROM {name} WHERE FALSE");
         wanted.extend(keys.iter().map(|key| format!(" UNION ALL SELECT {}", literal(&key.0))));
-        let is_pending = if ordering.implies_pending { "TRUE".to_owned() } else { table.is(Status::Pending) };
         let in_order = ordering.leased.iter().fold(key.clone(), |columns, leased| format!("{columns}, {leased}"));
         let sql = format!(
-            "SELECT (SELECT {id} FROM {name} FORCE INDEX ({index}) \
-                     WHERE {is_pending} AND {key} = relay_keys.relay_key AND {} = 0 ORDER BY {in_order}, {id} LIMIT 1) \
+            "SELECT (SELECT {id} FROM {} \
+                     AND {key} = relay_keys.relay_key AND {} = 0 ORDER BY {in_order}, {id} LIMIT 1) \
              FROM ({wanted}) relay_keys",
+            table.pending_by_key(ordering),
             table.is_leased(ordering)
         );
         let firsts = self.pool.session().await?.rows(&sql).await?;

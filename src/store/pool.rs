@@ -357,6 +357,9 @@ impl Session {
     }
 
     pub async fn execute_with(&mut self, sql: &str, params: Params) -> Result<u64> {
+        if self.in_transaction && !self.has_begun {
+            self.execute("").await?;
+        }
         let mut conn = self.take()?;
         self.pool.within(self.timeout, conn.exec_drop(sql, params)).await?;
         Ok(self.conn.insert(conn).affected_rows())

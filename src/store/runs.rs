@@ -6,14 +6,17 @@
 use std::{
     collections::{HashMap, HashSet},
     sync::Arc,
+    time::Duration,
 };
 
 use super::{Capacity, ClaimOutcome, ClaimTransaction, Result, Selection, Store, ordering::KeyQueue};
 use crate::row::{Newness, OrderingKey, Row, RowId, RowState, Time, Verdict};
 
 pub(super) const RELEASE_KEYS: &str = "DO RELEASE_ALL_LOCKS()";
-/// Rows this far behind a run are reached soon. Those further back are marked as blocked, so that polls pass them by.
+/// Rows this far behind a run are reached soon. Those further back are marked as blocked, so that polls pass them by,
+/// but only once they have waited this long: the mark costs as much as the result.
 const NEAR_THE_FRONT: usize = 64;
+const BLOCKED_AFTER: Duration = Duration::from_secs(5);
 
 /// The keys that have a run in one of this relay's open transactions.
 pub(super) type RunningKeys = HashMap<OrderingKey, RunningKey>;
@@ -77,13 +80,19 @@ impl ClaimTransaction {
         let queues = self.store.table().lock_keys(&mut self.session, &keyed, depth, now).await?;
         let mut rows: HashMap<_, _> = keyed.into_iter().map(|row| (row.id.clone(), row)).collect();
 
-        let (free, taken): (Vec<_>, Vec<_>) = queues.into_iter().partition(|queue| self.is_free(queue));
+        let (free, mut taken): (Vec<_>, Vec<_>) = queues.into_iter().partition(|queue| self.is_free(queue));
         let length = (capacity.rows.saturating_sub(runs.len()) / free.len().max(1)).clamp(1, capacity.rows_per_run);
         let others = free.iter().flat_map(|queue| queue.front.iter().take(length)).filter(|id| !rows.contains_key(id));
         let others: Vec<_> = others.cloned().collect();
         let mut next_rows = self.lock_due(&others).await?;
 
+        let mut taken_rows = HashSet::new();
         for queue in free {
+            // Two spellings that the collation finds equal are one queue, which the first of them runs.
+            if queue.front.first().is_some_and(|first| !taken_rows.insert(first.clone())) {
+                taken.push(queue);
+                continue;
+            }
             let mut run: Vec<Row> = Vec::new();
             for id in queue.front.iter().take(length) {
                 // Another destination's dispatcher finds its own rows.
@@ -129,7 +138,7 @@ impl ClaimTransaction {
                 continue;
             };
             key.has_more_rows = true;
-            if key.front_end.as_ref().is_some_and(|end| row.id > *end) {
+            if key.front_end.as_ref().is_some_and(|end| row.id > *end) && has_waited(&row, now) {
                 self.block(row, now);
             }
         }
@@ -152,10 +161,11 @@ impl ClaimTransaction {
         Ok(due.filter(|(_, verdict)| *verdict == Verdict::Send).map(|(row, _)| (row.id.clone(), row)).collect())
     }
 
-    /// Returns the ids of those near the front.
+    /// Returns the ids of the others.
     fn block_those_far_back(&mut self, rows: Vec<Row>, queue: &KeyQueue, now: Time) -> Vec<RowId> {
         let front: HashSet<_> = if rows.is_empty() { HashSet::new() } else { queue.front.iter().collect() };
-        let (near, far): (Vec<_>, Vec<_>) = rows.into_iter().partition(|row| front.contains(&row.id));
+        let (near, far): (Vec<_>, Vec<_>) =
+            rows.into_iter().partition(|row| front.contains(&row.id) || !has_waited(row, now));
         far.into_iter().for_each(|row| self.block(row, now));
         near.into_iter().map(|row| row.id).collect()
     }
@@ -166,4 +176,8 @@ impl ClaimTransaction {
             self.change(row, change, now);
         }
     }
+}
+
+fn has_waited(row: &Row, now: Time) -> bool {
+    row.start() + BLOCKED_AFTER < now
 }
