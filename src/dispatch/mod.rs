@@ -52,8 +52,8 @@ use crate::{
     message::Composer,
     metrics::{DestinationMetrics, Metrics},
     policy::{FailurePolicy, Queue},
-    row::{Newness, OrderingKey, RowId, Time, between},
-    store::{self, ClaimOutcome, Claimed, Cursor, Route, Selection, Store},
+    row::{Newness, RowId, Time, between},
+    store::{self, ClaimOutcome, Claimed, Cursor, Route, Selection, Store, Successor},
 };
 
 /// Rows that a poll looks at in a pause, for one to probe with and for those that have expired.
@@ -74,8 +74,8 @@ pub struct Context {
     pub token_cleaner: TokenCleaner,
     pub timeout: Duration,
     pub results: mpsc::Sender<Finished>,
-    /// Ordering keys whose next row may be free to go.
-    pub freed_keys: mpsc::Sender<OrderingKey>,
+    /// Ordering keys' next rows, which may be free to go.
+    pub successors: mpsc::Sender<Successor>,
     /// A key's next row may have been missed, so every key needs a look.
     pub keys_lost: AtomicBool,
     /// When the open binlog stream began.

@@ -23,7 +23,7 @@ pub struct Pace {
 }
 
 struct Averages {
-    /// Of the replies that came within the hold.
+    /// Of the quicker replies that came within the hold.
     reply_time: Duration,
     share_within_hold: f64,
     /// In the last claim. With ordering keys one id brings a run.
@@ -51,7 +51,9 @@ impl Pace {
         let (averages, is_within_hold) = (&mut *self.averages.lock(), after < self.hold);
         averages.share_within_hold += (f64::from(is_within_hold) - averages.share_within_hold) * WEIGHT;
         if is_within_hold {
-            averages.reply_time = averages.reply_time.mul_f64(1.0 - WEIGHT) + after.mul_f64(WEIGHT);
+            // It rises slowly. Shorter runs would mean more keys at once, and so slower replies still.
+            let weight = if after > averages.reply_time { WEIGHT / 8.0 } else { WEIGHT };
+            averages.reply_time = averages.reply_time.mul_f64(1.0 - weight) + after.mul_f64(weight);
         }
     }
 

@@ -3,8 +3,8 @@
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::{Context, Dispatcher, Finished, Unattempted};
-use crate::row::{Cause, Disposition, OrderingKey, Row, RowState, Settlement, Status, Time, Trigger};
-use crate::store::Committed;
+use crate::row::{Cause, Disposition, Row, RowState, Settlement, Status, Time, Trigger};
+use crate::store::{Committed, Successor};
 
 impl Dispatcher {
     pub(super) fn report(&self, row: &Row, settlement: &Settlement, committed_at: Option<Time>) {
@@ -62,7 +62,7 @@ impl Context {
         results: Vec<Finished>,
         unattempted: Vec<Unattempted>,
     ) -> Vec<Finished> {
-        let Committed { refused, freed_keys } = committed;
+        let Committed { refused, successors } = committed;
         if let Some((id, error)) = refused.iter().next() {
             let (row, rows) = (id.printable(), refused.len());
             tracing::error!(%row, rows, %error, "cannot write to rows; check the table's constraints and triggers");
@@ -70,18 +70,22 @@ impl Context {
         for Unattempted { dispatcher, row, settlement, committed_at } in unattempted {
             if !refused.contains_key(&row.id) {
                 dispatcher.report(&row, &settlement, committed_at);
-                self.free_keys(row.ordering_key);
+                self.free_key_of(&row);
             }
         }
         let (unwritten, written): (_, Vec<_>) =
             results.into_iter().partition(|it| refused.contains_key(&it.claimed.row.id));
         written.into_iter().for_each(|finished| finished.report());
-        self.free_keys(freed_keys);
+        self.claim_next(successors);
         unwritten
     }
 
-    fn free_keys(&self, keys: impl IntoIterator<Item = OrderingKey>) {
-        if keys.into_iter().any(|key| self.freed_keys.try_send(key).is_err()) {
+    fn free_key_of(&self, row: &Row) {
+        self.claim_next(row.ordering_key.clone().map(Successor::FirstOf));
+    }
+
+    fn claim_next(&self, successors: impl IntoIterator<Item = Successor>) {
+        if successors.into_iter().any(|successor| self.successors.try_send(successor).is_err()) {
             self.keys_lost.store(true, Relaxed);
         }
     }
@@ -96,7 +100,7 @@ impl Finished {
     pub(super) fn report_late(&self) {
         self.report();
         self.dispatcher.context.broken.write.store(false, Relaxed);
-        self.dispatcher.context.free_keys(self.claimed.row.ordering_key.clone());
+        self.dispatcher.context.free_key_of(&self.claimed.row);
     }
 
     pub(super) fn report_stale(&self) {
@@ -107,6 +111,6 @@ impl Finished {
             outcome = %self.settlement.disposition.label(),
             "result dropped: the row was claimed again, changed or deleted"
         );
-        self.dispatcher.context.free_keys(self.claimed.row.ordering_key.clone());
+        self.dispatcher.context.free_key_of(&self.claimed.row);
     }
 }

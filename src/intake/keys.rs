@@ -11,7 +11,7 @@ use tokio::{sync::mpsc, time::MissedTickBehavior};
 use super::Router;
 use crate::{
     dispatch::{Context, Hint},
-    row::OrderingKey,
+    store::Successor,
 };
 
 const BATCH: usize = 250;
@@ -20,15 +20,15 @@ const HURRIED_INTERVAL: Duration = Duration::from_millis(20);
 
 /// Runs until it is dropped. Each `interval` it also looks at a page of keys, for those whose first row was
 /// deleted or cancelled, or ended by a relay that then crashed. After a loss, it looks at all pages at once.
-pub async fn follow_keys(router: Arc<Router>, mut freed: mpsc::Receiver<OrderingKey>, interval: Duration) {
+pub async fn follow_keys(router: Arc<Router>, mut successors: mpsc::Receiver<Successor>, interval: Duration) {
     let Context { store, keys_lost, .. } = &*router.context;
     let mut ticks = tokio::time::interval(interval);
     ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
     let (mut swept_to, mut is_hurried) = (None, false);
     loop {
-        let mut keys = Vec::new();
+        let (mut keys, mut received) = (Vec::new(), Vec::new());
         tokio::select! {
-            _ = freed.recv_many(&mut keys, BATCH) => {}
+            _ = successors.recv_many(&mut received, BATCH) => {}
             _ = ticks.tick() => {
                 if !is_hurried && keys_lost.swap(false, Relaxed) {
                     (swept_to, is_hurried) = (None, true);
@@ -42,6 +42,14 @@ pub async fn follow_keys(router: Arc<Router>, mut freed: mpsc::Receiver<Ordering
                 }
             }
         }
+        let mut known = Vec::new();
+        for successor in received {
+            match successor {
+                Successor::Row(id) => known.push(Hint::polled(id)),
+                Successor::FirstOf(key) => keys.push(key),
+            }
+        }
+        router.hint(known);
         let keys: Vec<_> = keys.iter().collect::<HashSet<_>>().into_iter().collect();
         if !keys.is_empty() {
             match store.next_of_keys(&keys).await {

@@ -138,7 +138,13 @@ impl ConcurrencyLimit {
 
         if self.is_queueing(slot, latency) {
             self.add(-0.5);
-        } else if slot.was_busy {
+        } else {
+            self.grow(slot);
+        }
+    }
+
+    pub fn grow(&mut self, slot: Slot) {
+        if slot.was_busy {
             self.add(1.0 - (1.0 - CAUTIOUS_GROWTH) * self.caution);
         }
     }

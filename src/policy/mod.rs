@@ -135,6 +135,7 @@ impl FailurePolicy {
             Fault::Configuration | Fault::Nobody => return Judgement::Failed(failure.fault),
             // The destination has looked at the message, so it works.
             Fault::Row | Fault::Permanent | Fault::DeadToken => {
+                self.limit.grow(request.slot);
                 self.answered(&request, now);
                 return Judgement::Failed(failure.fault);
             }

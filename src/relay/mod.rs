@@ -28,7 +28,7 @@ use crate::{
 };
 
 const QUEUED_RESULTS: usize = 2000;
-const QUEUED_KEYS: usize = 4096;
+const QUEUED_SUCCESSORS: usize = 4096;
 
 /// The parts that a configuration makes before MySQL is reached.
 pub struct Parts {
@@ -145,7 +145,7 @@ async fn start(
         tasks.spawn("the receipt recorder", drain.writers.track_future(recorder));
     }
     let (results, queued_results) = mpsc::channel(QUEUED_RESULTS);
-    let (freed_keys, queued_keys) = mpsc::channel(QUEUED_KEYS);
+    let (successors, queued_successors) = mpsc::channel(QUEUED_SUCCESSORS);
     let context = Arc::new(Context {
         store: store.clone(),
         composer: parts.composer,
@@ -155,7 +155,7 @@ async fn start(
         token_cleaner: TokenCleaner::default(),
         timeout: *config.dispatch.timeout,
         results,
-        freed_keys,
+        successors,
         keys_lost: true.into(),
         binlog_since: None.into(),
         broken: health.broken.clone(),
@@ -192,7 +192,7 @@ async fn start(
     let router = Router::new(context, dispatchers);
     tasks.spawn("the router", router.clone().run());
     if store.is_ordered() {
-        tasks.spawn("the ordering keys' task", follow_keys(router.clone(), queued_keys, *config.poller.interval));
+        tasks.spawn("the ordering keys' task", follow_keys(router.clone(), queued_successors, *config.poller.interval));
     }
     metrics.database_up.set(1);
     tasks.spawn("the database check", monitor::watch_database(store.clone(), health.clone()));

@@ -11,10 +11,10 @@ use super::{
     Claimed, Cursor, Error, Result, Route, Store,
     claimed::Moment,
     pool::Session,
-    runs::{HeldKeys, RELEASE_KEYS},
+    runs::{HeldKeys, RELEASE_KEYS, Successor},
     sql::time_literal,
 };
-use crate::row::{Change, Newness, OrderingKey, Row, RowId, RowState, Settlement, Time, Verdict};
+use crate::row::{Change, Newness, Row, RowId, RowState, Settlement, Status, Time, Verdict};
 
 const QUARANTINE: Duration = Duration::from_secs(30);
 const MOST_QUARANTINED: usize = 10_000;
@@ -74,8 +74,7 @@ pub struct ClaimOutcome {
 pub struct Committed {
     /// Rows whose write a constraint or a trigger refused.
     pub refused: HashMap<RowId, Error>,
-    /// Ordering keys that have more rows waiting.
-    pub freed_keys: Vec<OrderingKey>,
+    pub successors: Vec<Successor>,
 }
 
 impl Store {
@@ -173,7 +172,9 @@ impl ClaimTransaction {
         let room = MOST_QUARANTINED.saturating_sub(quarantine.len());
         let unchanged = refused.keys().filter(|id| changes.contains_key(id));
         quarantine.extend(unchanged.take(room).map(|id| (id.clone(), Instant::now() + QUARANTINE)));
-        Ok(Committed { refused, freed_keys: held_keys.release() })
+        let keyed = rows.iter().filter(|(claimed, _)| claimed.row.ordering_key.is_some());
+        let written = keyed.map(|(claimed, result)| (&claimed.row.id, result.map_or(Status::Pending, |it| it.status)));
+        Ok(Committed { refused, successors: held_keys.release(&written.collect()) })
     }
 
     pub(super) fn change(&mut self, row: Row, change: Change, now: Time) {

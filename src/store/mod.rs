@@ -51,6 +51,7 @@ pub use self::{
     migrations::Migrations,
     pool::{Access, Origin, Pool},
     purge::Guards,
+    runs::Successor,
     scan::{Cursor, Route},
     settle::Settled,
 };

@@ -10,7 +10,7 @@ use std::{
 };
 
 use super::{Capacity, ClaimOutcome, ClaimTransaction, Result, Selection, Store, ordering::KeyQueue};
-use crate::row::{Newness, OrderingKey, Row, RowId, RowState, Time, Verdict};
+use crate::row::{Newness, OrderingKey, Row, RowId, RowState, Status, Time, Verdict};
 
 pub(super) const RELEASE_KEYS: &str = "DO RELEASE_ALL_LOCKS()";
 /// Rows this far behind a run are reached soon. Those further back are marked as blocked, so that polls pass them by,
@@ -22,9 +22,19 @@ const BLOCKED_AFTER: Duration = Duration::from_secs(5);
 pub(super) type RunningKeys = HashMap<OrderingKey, RunningKey>;
 
 pub(super) struct RunningKey {
-    /// The last row that is near the front, if there may be rows behind it.
-    front_end: Option<RowId>,
-    has_more_rows: bool,
+    front: Vec<RowId>,
+    /// Whether `front` was cut at a limit.
+    is_long: bool,
+    /// Whether another claim has left a row of the key to this run's holder.
+    has_waiting_rows: bool,
+}
+
+/// What to claim next for an ordering key whose row has ended.
+#[derive(Debug, Clone, PartialEq, Eq, Hash)]
+pub enum Successor {
+    Row(RowId),
+    /// It has to be looked up.
+    FirstOf(OrderingKey),
 }
 
 /// One transaction's part of the [`RunningKeys`].
@@ -43,10 +53,17 @@ impl HeldKeys {
         self.has_locks
     }
 
-    /// Returns those that have more rows waiting.
-    pub fn release(mut self) -> Vec<OrderingKey> {
+    /// `written` has the status that each row was committed with. One that is still pending keeps its key waiting.
+    pub fn release(mut self, written: &HashMap<&RowId, Status>) -> Vec<Successor> {
         let mut running = self.store.running_keys.lock();
-        self.keys.drain(..).filter(|key| running.remove(key).is_some_and(|key| key.has_more_rows)).collect()
+        let successor = |key: OrderingKey| {
+            let RunningKey { front, is_long, has_waiting_rows } = running.remove(&key)?;
+            match front.into_iter().find(|id| written.get(id).is_none_or(|status| *status == Status::Pending)) {
+                Some(next) if !written.contains_key(&next) => Some(Successor::Row(next)),
+                waiting => (has_waiting_rows || (is_long && waiting.is_none())).then_some(Successor::FirstOf(key)),
+            }
+        };
+        self.keys.drain(..).filter_map(successor).collect()
     }
 }
 
@@ -109,11 +126,11 @@ impl ClaimTransaction {
                 continue;
             };
             self.block_those_far_back(waiting, &queue, now);
-            let front_end = queue.front.last().filter(|_| queue.front.len() >= depth).cloned();
-            let running = RunningKey { front_end, has_more_rows: queue.front.len() > 1 };
+            outcome.rows_wanted += queue.front.len().min(capacity.rows_per_run);
+            let running =
+                RunningKey { is_long: queue.front.len() >= depth, front: queue.front, has_waiting_rows: false };
             self.store.running_keys.lock().insert(key.clone(), running);
             self.held_keys.keys.push(key);
-            outcome.rows_wanted += queue.front.len().min(capacity.rows_per_run);
             runs.push(run);
         }
         for queue in taken {
@@ -137,8 +154,8 @@ impl ClaimTransaction {
                 others.push(row);
                 continue;
             };
-            key.has_more_rows = true;
-            if key.front_end.as_ref().is_some_and(|end| row.id > *end) && has_waited(&row, now) {
+            key.has_waiting_rows = true;
+            if key.is_long && key.front.last().is_some_and(|end| row.id > *end) && has_waited(&row, now) {
                 self.block(row, now);
             }
         }
