@@ -73,6 +73,8 @@ impl Run {
             let finished =
                 Finished { dispatcher: dispatcher.clone(), claimed, settlement, committed_at, was_refused: false };
             if let Some(late) = hold.answer(number, finished) {
+                // The settler must know whether the lease was written.
+                let _ = hold.committed().await;
                 // The permit is held until the result is queued, so a settler that falls behind slows the claims.
                 let _ = context.results.send(late).await;
             }

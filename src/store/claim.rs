@@ -3,7 +3,7 @@
 
 use std::{
     collections::HashMap,
-    sync::Arc,
+    sync::{Arc, atomic::Ordering::Relaxed},
     time::{Duration, Instant},
 };
 
@@ -144,6 +144,7 @@ impl ClaimTransaction {
                     row,
                     follows,
                     lease,
+                    has_lease: false.into(),
                     renewed_until: None.into(),
                     moment,
                     in_progress: store.in_progress.clone(),
@@ -168,6 +169,9 @@ impl ClaimTransaction {
         .chain(changes.values().map(|(row, change, now)| table.write(row, change, *now)))
         .collect();
         let refused = table.commit(session, &writes, if held_keys.has_locks() { RELEASE_KEYS } else { "" }).await?;
+        for (claimed, result) in rows {
+            claimed.has_lease.store(result.is_none() && !refused.contains_key(&claimed.row.id), Relaxed);
+        }
 
         let mut quarantine = store.quarantine.lock();
         let room = MOST_QUARANTINED.saturating_sub(quarantine.len());

@@ -2,7 +2,7 @@
 
 use std::{
     collections::HashSet,
-    sync::Arc,
+    sync::{Arc, atomic::AtomicBool},
     time::{Duration, Instant},
 };
 
@@ -22,6 +22,8 @@ pub struct Claimed {
     pub(super) follows: Option<RowId>,
     /// What is written if the row has no result when its claim commits.
     pub(super) lease: Change,
+    /// Whether the server has confirmed that the lease is written.
+    pub(super) has_lease: AtomicBool,
     pub(super) renewed_until: Mutex<Option<Time>>,
     pub(super) moment: Moment,
     pub(super) in_progress: InProgress,

@@ -1,6 +1,6 @@
 //! Writes the results that came too late for their claim's commit, but only to rows that are still that claim's.
 
-use std::collections::HashMap;
+use std::{collections::HashMap, sync::atomic::Ordering::Relaxed};
 
 use super::{Claimed, Error, Result, Store, table::Table, time_column::TimeColumn};
 use crate::row::{Change, Row, RowId, RowState, Time};
@@ -23,18 +23,22 @@ impl TimeColumn {
 }
 
 impl Table {
-    /// A later claim changes both times. One value may differ, because triggers stamp and count by themselves.
+    /// One value may differ, because triggers stamp and count by themselves. But if the lease may never have been
+    /// written, only `updated_at` tells it from the one that another relay wrote instead.
     fn has_lease_of(&self, row: &Row, claimed: &Claimed) -> bool {
         let lease = self.lease_write(claimed);
         let due_at =
             claimed.renewed_until.lock().or(claimed.lease.next_retry_at).map(|end| self.next_retry_at.ceiling(end));
+        let has_its_stamp = self.updated_at.holds_the_same(row.updated_at, Some(lease.updated_at));
         let matches = [
             // The table may cap the count.
             [lease.retry_count, claimed.row.retry_count].contains(&row.retry_count),
             self.next_retry_at.holds_the_same(row.next_retry_at, due_at.or(claimed.row.next_retry_at)),
-            self.updated_at.holds_the_same(row.updated_at, Some(lease.updated_at)),
+            has_its_stamp,
         ];
-        row.state == RowState::Leased && matches.into_iter().filter(|matches| *matches).count() >= 2
+        row.state == RowState::Leased
+            && (has_its_stamp || claimed.has_lease.load(Relaxed))
+            && matches.into_iter().filter(|matches| *matches).count() >= 2
     }
 
     /// As after a claim whose transaction was lost.
@@ -61,6 +65,7 @@ impl Store {
             let renewed = self.write_if_still_claimed(&renewals).await.unwrap_or_default();
             for ((claimed, change), _) in renewals.iter().zip(renewed).filter(|(_, state)| *state == Settled::Written) {
                 *claimed.renewed_until.lock() = change.next_retry_at;
+                claimed.has_lease.store(true, Relaxed);
             }
         }
         Ok(states)

@@ -191,6 +191,26 @@ async fn results_outlive_a_connection_that_is_cut_under_the_hold() {
 }
 
 #[tokio::test]
+async fn a_lost_claims_result_is_not_written_over_another_relays_lease() {
+    let (stack, gate) = (stack().await, Gate::closed());
+    let proxy = Proxy::to(stack.db.server().address());
+    stack.fcm.always(Reply::ok().held_by(&gate));
+    let command = stack.relay().set("dispatch.hold", "1s").set("dispatch.timeout", "20s").set("dispatch.lease", "40s");
+    let relay = via(command, &stack.db, proxy.address()).start().await;
+    let id = stack.db.push(stack.db.add_member("token").await).await;
+    stack.fcm.wait_for_request(id).await;
+
+    proxy.cut_all();
+    // Within the head start, another relay's lease differs from the lost one only in `updated_at`.
+    let lease = "retry_count = retry_count + 1, updated_at = updated_at + INTERVAL 3 SECOND";
+    stack.db.execute(&format!("UPDATE notification_push_outbox SET {lease}")).await;
+    gate.open();
+
+    let line = relay.wait_for_log(&format!("row={id} ")).await;
+    assert!(line.contains("result dropped"), "{line}");
+}
+
+#[tokio::test]
 async fn a_server_that_locks_but_does_not_write_gets_no_row_sent_twice_and_soon_none_at_all() {
     let stack = stack().await;
     let db = &stack.db;
