@@ -95,9 +95,10 @@ impl Table {
         let (entries, is_leased) = (self.entries(ordering), self.is_leased(ordering));
         let literals: Vec<_> = keys.iter().map(|key| literal(&key.0)).collect();
         let first_rows =
-            |value| format!("{entries} AND {key} = {value} AND {is_leased} = 0 ORDER BY {id} LIMIT {depth};");
-        let first_rows: String = literals.iter().map(first_rows).collect();
-        format!("{first_rows}{entries} AND {key} IN ({}) AND {is_leased} = 1", literals.join(","))
+            |value| format!("{entries} AND {key} = {value} AND {is_leased} = 0 ORDER BY {id} LIMIT {depth}");
+        let first_rows = literals.iter().map(first_rows).collect::<Vec<_>>().join(";");
+        // Each statement has its own snapshot. In the other order, a row that is settled between them is in neither.
+        format!("{entries} AND {key} IN ({}) AND {is_leased} = 1;{first_rows}", literals.join(","))
     }
 
     /// A SELECT of pending rows along the key's index, for [`Table::read_entries`]. More conditions can follow.
