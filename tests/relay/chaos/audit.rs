@@ -1,9 +1,9 @@
 //! Triggers that record every committed UPDATE and who made it. The relay knows nothing of them.
 
 use chrono::NaiveDateTime;
-use testkit::Database;
+use testkit::{Database, eventually_some};
 
-use super::history::{Change, History, Slot, TokenChange};
+use super::history::{Change, History, RowId, Slot, TokenChange};
 
 /// What the two outbox tables call the same things.
 #[derive(Clone, Copy)]
@@ -46,6 +46,14 @@ pub async fn watch_tokens(db: &Database) {
              (NULL, NEW.member_id, USER(), SYSDATE(6), OLD.fcm_token, NEW.fcm_token)",
     )
     .await;
+}
+
+/// Waits until this relay has leased the row, or the row has ended without that.
+pub async fn ended_with_no_lease(db: &Database, row: RowId, slot: Slot) -> bool {
+    let is_lease = format!("author LIKE '{}@%' AND status = 'PENDING' AND cause IS NULL", user_of(slot));
+    let sql =
+        format!("SELECT {is_lease} FROM audit WHERE id = {row} AND ({is_lease} OR status <> 'PENDING') ORDER BY seq");
+    !eventually_some("the row is leased or has ended", async || db.query::<bool>(&sql).await.first().copied()).await
 }
 
 pub async fn read_outbox(db: &Database, outbox: Outbox, history: &mut History) {

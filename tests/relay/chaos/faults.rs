@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use chrono::Utc;
 use fastrand::Rng;
 use futures_util::future::join_all;
-use testkit::{Mysql, Signal};
+use testkit::{Mysql, Signal, eventually};
 use tokio::time::{sleep, timeout};
 
 use super::LEASE;
@@ -16,8 +16,8 @@ use super::history::FaultKind::{self, *};
 use super::history::{Answer, Fault, RowId, Slot, Time};
 use super::receiver::{Receiver, Weather};
 
-const BRIEF_FAULTS: [FaultKind; 10] =
-    [Kill, Kill, Kill, Freeze, Freeze, Cut, CutInMidReply, Refuse, StallOpenConnections, Stall];
+const BRIEF_FAULTS: [FaultKind; 11] =
+    [Kill, Kill, Kill, Freeze, Freeze, Cut, CutInMidReply, CutUnderHold, Refuse, StallOpenConnections, Stall];
 /// A fault that is to outlast the lease ends once another relay has sent the row, or after this long. The
 /// others leave a lapsed lease alone for 6 s after they reconnect, so that may take until after their own faults.
 const LONGEST_FAULT: Duration = Duration::from_secs(35);
@@ -54,7 +54,7 @@ impl Injector {
             sleep(millis(&mut rng, 100..700)).await;
             let is_long = matches!(kind, FreezePastLease | StallPastLease);
             // Half of the brief faults come at any moment, and the rest while a reply is on its way.
-            let patience = if is_long { 20_000 } else { 1000 * u64::from(rng.bool()) };
+            let patience = if is_long { 20_000 } else { 1000 * u64::from(rng.bool() || kind == CutUnderHold) };
             let mut rows = Vec::from_iter(self.aim_at(slot, patience).await);
             // One row alone might expire or be deleted before another relay gets to it.
             for _ in 0..if is_long { 8 } else { 0 } {
@@ -63,7 +63,7 @@ impl Injector {
             match kind {
                 Kill => station.relay().signal(Signal::SIGKILL),
                 Freeze | FreezePastLease => station.relay().freeze(),
-                Cut => proxy.cut_all(),
+                Cut | CutUnderHold => proxy.cut_all(),
                 CutInMidReply => proxy.cut_after(rng.usize(1..2000)),
                 Refuse => proxy.refuse(),
                 StallOpenConnections => proxy.stall_existing(),
@@ -74,7 +74,8 @@ impl Injector {
             }
             let from = Utc::now();
             match kind {
-                Cut | CutInMidReply => {}
+                Cut | CutUnderHold => {}
+                CutInMidReply => eventually("the cut has come", async || !proxy.cut_is_pending()).await,
                 Kill => sleep(millis(&mut rng, 50..500)).await,
                 _ if is_long => self.outlast_lease(slot, &rows).await,
                 _ => sleep(millis(&mut rng, 200..3000)).await,
@@ -86,6 +87,14 @@ impl Injector {
             }
             self.record(kind, Some(slot), from);
         }
+    }
+
+    /// Returns the row whose request was out.
+    pub async fn cut_under_hold(&self, slot: Slot) -> Option<RowId> {
+        let row = self.aim_at(slot, 1000).await?;
+        self.stations[slot].proxy.cut_all();
+        self.record(CutUnderHold, Some(slot), Utc::now());
+        Some(row)
     }
 
     async fn aim_at(&self, slot: Slot, patience_in_millis: u64) -> Option<RowId> {

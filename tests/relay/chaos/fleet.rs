@@ -6,7 +6,7 @@ use std::cell::{Ref, RefCell};
 use testkit::{Database, Proxy, Relay, RelayCommand};
 
 use super::history::{History, Slot};
-use super::{BACKOFF, HEAD_START, LEASE, TIMEOUT, TTL, audit};
+use super::{BACKOFF, DATABASE_TIMEOUT, HEAD_START, LEASE, TIMEOUT, TTL, audit};
 
 pub const SLOTS: usize = 3;
 
@@ -27,7 +27,7 @@ impl Station {
         copy_user(db, &user).await;
         let command = command
             .set("database.url", format!("mysql://{user}:{}@{}/{}", Database::PASSWORD, proxy.address(), db.name()))
-            .set("database.timeout", "3s")
+            .set("database.timeout", format!("{DATABASE_TIMEOUT:?}"))
             .set("dispatch.lease", format!("{LEASE:?}"))
             .set("dispatch.timeout", format!("{TIMEOUT:?}"))
             .set("dispatch.max_in_flight", 100)

@@ -6,6 +6,8 @@ use std::time::Duration;
 
 use chrono::{DateTime, Utc};
 
+use super::LEASE;
+
 pub type Time = DateTime<Utc>;
 pub type RowId = u64;
 /// One of the three places in which a relay runs, with its own MySQL user, proxy and fake destination.
@@ -27,6 +29,16 @@ pub struct History {
     pub deleted_members: HashSet<u64>,
     pub unplanned_exits: Vec<String>,
     pub logs: Vec<(Slot, String)>,
+}
+
+impl History {
+    pub fn changes_of(&self, row: RowId) -> &[Change] {
+        self.changes.get(&row).map_or(&[], Vec::as_slice)
+    }
+
+    pub fn end_of(&self, row: RowId) -> Option<Time> {
+        Some(self.changes_of(row).iter().find(|change| change.has_ended())?.at)
+    }
 }
 
 /// A row as the application inserted it.
@@ -67,6 +79,8 @@ pub enum FaultKind {
     FreezePastLease,
     Cut,
     CutInMidReply,
+    /// A cut as soon as a request has arrived, so before its claim commits if that has a hold.
+    CutUnderHold,
     Refuse,
     StallOpenConnections,
     Stall,
@@ -160,8 +174,12 @@ impl Change {
         self.status != "PENDING"
     }
 
-    pub fn is_claim(&self) -> bool {
+    pub fn is_lease(&self) -> bool {
         !self.has_ended() && self.retry_count > 0 && self.cause.is_none()
+    }
+
+    pub fn lease_end(&self) -> Time {
+        self.next_retry_at.min(self.updated_at + LEASE)
     }
 
     pub fn has_cause(&self, code: &str) -> bool {

@@ -20,6 +20,7 @@ use run::{Plan, Workload};
 /// Longer than the 5 s for which a frozen relay keeps its locks, or they could outlast another relay's lease.
 const LEASE: Duration = Duration::from_secs(8);
 const TIMEOUT: Duration = Duration::from_secs(2);
+const DATABASE_TIMEOUT: Duration = Duration::from_secs(3);
 /// Just over the lease, so that prompt claims leave `next_retry_at` alone and late ones move it.
 const HEAD_START: Duration = Duration::from_secs(9);
 const TTL: Duration = Duration::from_secs(600);
@@ -73,7 +74,10 @@ async fn survives(workload: Workload, plan: Plan) {
     assert!(report.count("rows rolled back") > 0, "no row was rolled back");
     assert!(report.count(check::PROMPT) > 0, "no good row came among the poison ones");
     assert!(history.has_a_stale_result, "no relay took over a row from one that was frozen or cut off");
+    assert!(report.count(check::LEASED) > 0, "no row was leased");
     if workload == Workload::Ordered {
+        assert!(report.count(check::WRITTEN_ONCE) > 0, "no row was answered within the hold");
+        assert!(report.count(check::CUT_UNDER_HOLD) > 0, "no cut came under a hold");
         assert!(report.count(check::OVERTAKEN) > 0, "no lower id committed late enough");
     }
 }

@@ -10,8 +10,8 @@ trap 'rm -rf "$copy"' EXIT
 # original, where cargo could take a mutated binary for a fresh one.
 built=${CARGO_TARGET_DIR:-target}/debug
 export CARGO_TARGET_DIR=$copy/target
-mkdir "$CARGO_TARGET_DIR"
-[[ ! -d $built ]] || cp -a "$built" "$CARGO_TARGET_DIR"
+mkdir -p "$CARGO_TARGET_DIR/debug"
+[[ ! -d $built ]] || cp -a "$built"/{.fingerprint,build,deps} "$CARGO_TARGET_DIR/debug"
 tar -c --exclude=./target --exclude=./.git . | tar -x -m -C "$copy"
 cd "$copy"
 
@@ -38,15 +38,15 @@ mutate() {
 }
 
 mutate "the settle's condition" src/store/settle.rs \
-    'if table.is_fenced(row, claimed.fence)' 'if table.is_fenced(row, claimed.fence) || true' \
+    'if table.has_lease_of(row, claimed)' 'if table.has_lease_of(row, claimed) || true' \
     pushes_survive_a_round_of_faults 'a row was changed after it had ended|a stale result overwrote a newer state'
 
 mutate "the claim's lock" src/store/claim.rs \
     '{rows_wanted} FOR UPDATE SKIP LOCKED' '{rows_wanted}' \
     pushes_survive_a_round_of_faults "a row was claimed during another claim's lease"
 
-mutate "the check of the ordering key" src/store/ordering.rs \
-    'if state.busy || state.first != row.id' 'if false' \
+mutate "the check of the ordering key" src/store/runs.rs \
+    'partition(|row| row.ordering_key.is_some())' 'partition(|_| false)' \
     order_per_key_survives_a_round_of_faults 'a request came after that of a higher id'
 
 mutate "the doubt about whose fault a status is" src/policy/mod.rs \

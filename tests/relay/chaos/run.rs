@@ -21,13 +21,14 @@ use crate::support;
 const COUNT_INTERVAL: Duration = Duration::from_millis(250);
 /// Committed before the first round, while all three relays race for every row and no fault excuses anything.
 const ROWS_BEFORE_FAULTS: usize = 400;
+const CUTS_UNDER_A_HOLD: usize = 6;
 const MOST_ROUNDS_FOR_A_STALE_RESULT: usize = 4;
 
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum Workload {
-    /// The rental tables, to FCM.
+    /// The rental tables, to FCM, which gets no hold.
     Rental,
-    /// The relay's own table with ordering keys, to a webhook.
+    /// The relay's own table with ordering keys, to a webhook, under the default hold.
     Ordered,
 }
 
@@ -54,7 +55,7 @@ pub async fn run(workload: Workload, plan: Plan, seed: u64) -> History {
             audit::watch_tokens(&db).await;
             let stage = Stage::new(&db, rental::OUTBOX, plan, rng.fork(), fcm_relay).await;
             let mut writers_rng = rng.fork();
-            let deleted = stage.play(rental::write(&db, &stage.application, &mut writers_rng), rng).await;
+            let deleted = stage.play(workload, rental::write(&db, &stage.application, &mut writers_rng), rng).await;
             let db = stage.finish(&mut history).await;
             history.deleted_members = deleted;
             history.token_changes = audit::read_tokens(&db).await;
@@ -64,7 +65,7 @@ pub async fn run(workload: Workload, plan: Plan, seed: u64) -> History {
             let (command, _fake) = webhook_relay(&Receiver::new(rng.fork()), 0);
             command.database(&db).output(&["migrate"]).await.expect_success();
             let stage = Stage::new(&db, ordered::OUTBOX, plan, rng.fork(), webhook_relay).await;
-            stage.play(ordered::write(&stage.application, &mut rng.fork()), rng).await;
+            stage.play(workload, ordered::write(&stage.application, &mut rng.fork()), rng).await;
             stage.finish(&mut history).await;
         }
     }
@@ -111,12 +112,15 @@ impl Stage {
         Self { db: db.clone(), outbox, application: Application::new(db, plan), injector }
     }
 
-    async fn play<T>(&self, writers: impl Future<Output = T>, mut rng: Rng) -> T {
+    async fn play<T>(&self, workload: Workload, writers: impl Future<Output = T>, mut rng: Rng) -> T {
         let (application, injector) = (&self.application, &self.injector);
         let (plan, began) = (application.plan, Instant::now());
         let faults = async {
             eventually("the first rows are written", async || application.committed.get() >= ROWS_BEFORE_FAULTS).await;
             injector.poison().await;
+            if workload == Workload::Ordered {
+                self.cut_under_holds().await;
+            }
             let (mut round, mut last_progress) = (0, (0, Instant::now()));
             while round == 0
                 || injector.faults.borrow().len() < plan.faults
@@ -145,6 +149,19 @@ impl Stage {
             Ok(())
         });
         tokio::join!(writers, faults, count_pending).0
+    }
+
+    /// On a busy machine a cut may come after the hold's end. That one does not count.
+    async fn cut_under_holds(&self) {
+        let (mut slot, mut hits) = (0, 0);
+        eventually("enough cuts have come under a hold", async || {
+            slot = (slot + 1) % SLOTS;
+            if let Some(row) = self.injector.cut_under_hold(slot).await {
+                hits += usize::from(audit::ended_with_no_lease(&self.db, row, slot).await);
+            }
+            hits == CUTS_UNDER_A_HOLD
+        })
+        .await;
     }
 
     /// Returns the database with connections that are newer than the last restart.

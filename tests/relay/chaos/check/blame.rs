@@ -2,7 +2,7 @@
 
 use super::attempt::Attempt;
 use super::{Report, SLACK};
-use crate::chaos::history::{Answer, Fate, FaultKind, History};
+use crate::chaos::history::{Answer, Fate, FaultKind, History, Recipient};
 use crate::chaos::receiver::is_poison;
 
 pub const PROMPT: &str = "good rows that went promptly among poison ones";
@@ -11,8 +11,9 @@ pub fn check(attempts: &[Attempt], history: &History, report: &mut Report) {
     check_good_rows(history, report);
     for attempts in attempts.chunk_by(|a, b| a.row == b.row) {
         // Only these can have spent a retry: a lapsed lease does, and a hand-back does not.
-        let counts = |attempt: &&Attempt| {
-            attempt.result().is_none_or(|result| result.has_ended() || result.retry_count == attempt.claim.retry_count)
+        let counts = |attempt: &&Attempt| match attempt.result {
+            Some(result) => result.has_ended() || result.retry_count > attempt.retry_count,
+            None => attempt.lease.is_some(),
         };
         let was_down =
             |attempt: &Attempt| attempt.request.is_some_and(|it| it.in_outage && it.answer != Answer::DeadToken);
@@ -35,9 +36,17 @@ fn check_good_rows(history: &History, report: &mut Report) {
         {
             continue;
         }
-        // The first change is the claim, or the mark that the row waits for its key. With none, it was deleted.
-        match history.changes.get(&row).and_then(|changes| changes.first()) {
-            Some(first) if first.at > limit => report.violation("poison rows held up a good one", Some(row), ""),
+        // A row may wait for its key with no mark.
+        let waits_for_its_key = || {
+            let mut lower = history.writes.range(..row).filter(|(_, lower)| lower.recipient == write.recipient);
+            matches!(write.recipient, Recipient::Key(_))
+                && lower.any(|(lower, _)| history.end_of(*lower).is_some_and(|end| end > limit - SLACK))
+        };
+        // The first change is a lease, a result, or the mark that the row waits for its key. With none, it was deleted.
+        match history.changes_of(row).first() {
+            Some(first) if first.at > limit => {
+                report.require(waits_for_its_key(), "poison rows held up a good one", row)
+            }
             Some(_) => report.tally(PROMPT),
             None => {}
         }

@@ -11,7 +11,11 @@ mod rows;
 use std::time::Duration;
 
 use self::report::Report;
-pub use self::{blame::PROMPT, order::OVERTAKEN};
+pub use self::{
+    attempt::{CUT_UNDER_HOLD, LEASED, WRITTEN_ONCE},
+    blame::PROMPT,
+    order::OVERTAKEN,
+};
 use super::history::{FaultKind, History};
 
 /// What a healthy relay on a busy machine gets to write a result, or to come back after a fault.
@@ -32,6 +36,7 @@ pub fn check(history: &History) -> Report {
     let attempts = attempt::reconstruct(history, &mut report);
     rows::check(history, &mut report);
     for attempt in &attempts {
+        attempt.check_claim(history, &mut report);
         attempt.check_timing(history, &mut report);
         attempt.check_result(history, &mut report);
         duplicates::check(attempt, history, &mut report);

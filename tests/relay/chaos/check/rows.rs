@@ -51,24 +51,25 @@ fn check_step(row: RowId, before: Option<&Change>, change: &Change, report: &mut
         return report.violation("a row was changed after it had ended", Some(row), "");
     }
     let retry_count = before.map_or(0, |before| before.retry_count);
-    let lease = before.filter(|before| before.is_claim());
-    let is_leased = lease.is_some_and(|lease| change.at < lease.next_retry_at);
-    if change.is_claim() {
+    let lease = before.filter(|before| before.is_lease());
+    let is_leased = lease.is_some_and(|lease| change.at < lease.lease_end());
+    if change.is_lease() {
         report.require(!is_leased, "a row was claimed during another claim's lease", row);
         let is_whole = change.retry_count == retry_count + 1 && change.next_retry_at >= change.updated_at + LEASE;
         report.require(is_whole, "a claim did not record its attempt and its lease", row);
     } else {
         let is_holders = lease.is_some_and(|lease| is_result_of(lease, change));
-        let needs_no_claim = !is_leased && (change.has_cause("EXPIRED") || change.has_cause("BLOCKED"));
-        let is_current = is_holders || (needs_no_claim && change.retry_count == retry_count);
+        let spends_a_retry =
+            !change.has_ended() && !change.has_cause("BLOCKED") && change.retry_count == retry_count + 1;
+        let is_current = is_holders || (!is_leased && (change.retry_count == retry_count || spends_a_retry));
         report.require(is_current, "a stale result overwrote a newer state", row);
     }
 }
 
-/// A result takes back its claim's raise of `retry_count`, unless it schedules a retry.
-pub fn is_result_of(claim: &Change, change: &Change) -> bool {
+/// A result takes back its lease's raise of `retry_count`, unless it schedules a retry.
+pub fn is_result_of(lease: &Change, change: &Change) -> bool {
     let schedules_retry = !change.has_ended() && !change.has_cause("BLOCKED");
     let count_fits =
-        change.retry_count + 1 == claim.retry_count || (schedules_retry && change.retry_count == claim.retry_count);
-    change.slot == claim.slot && !change.is_claim() && count_fits
+        change.retry_count + 1 == lease.retry_count || (schedules_retry && change.retry_count == lease.retry_count);
+    change.slot == lease.slot && !change.is_lease() && count_fits
 }
