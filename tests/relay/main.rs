@@ -38,4 +38,5 @@ mod startup;
 mod store;
 mod support;
 mod transport;
+mod upgrade;
 mod webhooks;
