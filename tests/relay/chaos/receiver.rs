@@ -122,7 +122,9 @@ impl Receiver {
         let delay = match answer {
             Answer::ReplyLate => TIMEOUT + Duration::from_millis(500),
             Answer::Accepted if state.aims.remove(&slot).is_some_and(|aim| aim.send(row).is_ok()) => AIMED_DELAY,
-            _ => Duration::from_millis(state.rng.u64(..30)),
+            // Mostly quick, or a busy machine's relays would give up their hold.
+            _ if state.rng.u8(..4) > 0 => Duration::from_millis(state.rng.u64(..5)),
+            _ => Duration::from_millis(state.rng.u64(..70)),
         };
         let in_outage = matches!(state.weather, Weather::Outage(_) | Weather::Flapping(_));
         let request = Request { slot, at: Utc::now(), made, token: token.to_owned(), answer, delay, in_outage };

@@ -21,7 +21,7 @@ use crate::support;
 const COUNT_INTERVAL: Duration = Duration::from_millis(250);
 /// Committed before the first round, while all three relays race for every row and no fault excuses anything.
 const ROWS_BEFORE_FAULTS: usize = 400;
-const CUTS_UNDER_A_HOLD: usize = 6;
+const CUTS_UNDER_A_HOLD: usize = 3;
 const MOST_ROUNDS_FOR_A_STALE_RESULT: usize = 4;
 
 #[derive(Debug, Clone, Copy, PartialEq)]

@@ -29,7 +29,8 @@ pub fn check(attempts: &[Attempt], history: &History, report: &mut Report) {
 }
 
 fn check_leases(attempts: &[&Attempt], report: &mut Report) {
-    let leases: Vec<_> = attempts.iter().filter_map(|attempt| Some((attempt, attempt.lease?))).collect();
+    let mut leases: Vec<_> = attempts.iter().filter_map(|attempt| Some((attempt, attempt.lease?))).collect();
+    leases.sort_by_key(|(_, lease)| lease.at);
     for ((first, _), (second, lease)) in leases.iter().zip(leases.iter().skip(1)) {
         if first.row != second.row && lease.at < first.ended() {
             report.violation("two rows of a key were leased at once", Some(second.row), format!("({})", first.row));

@@ -1,6 +1,8 @@
 //! Each row's end, and each step that a relay took it through.
 
-use super::Report;
+use std::time::Duration;
+
+use super::{Report, SLACK};
 use crate::chaos::history::{Change, Fate, History, Recipient, RowId, Write};
 use crate::chaos::{BACKOFF, LEASE};
 
@@ -55,7 +57,10 @@ fn check_step(row: RowId, before: Option<&Change>, change: &Change, report: &mut
     let is_leased = lease.is_some_and(|lease| change.at < lease.lease_end());
     if change.is_lease() {
         report.require(!is_leased, "a row was claimed during another claim's lease", row);
-        let is_whole = change.retry_count == retry_count + 1 && change.next_retry_at >= change.updated_at + LEASE;
+        // `updated_at` never goes back, so it is later than the claim if that began before the row's last write.
+        let is_raised = before.is_some_and(|before| change.updated_at == before.updated_at + Duration::from_micros(1));
+        let shortest = if is_raised { LEASE - SLACK } else { LEASE };
+        let is_whole = change.retry_count == retry_count + 1 && change.next_retry_at >= change.updated_at + shortest;
         report.require(is_whole, "a claim did not record its attempt and its lease", row);
     } else {
         let is_holders = lease.is_some_and(|lease| is_result_of(lease, change));
