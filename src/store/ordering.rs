@@ -131,7 +131,7 @@ impl Table {
         &self,
         session: &mut Session,
         queues: &mut HashMap<Weight, KeyQueue>,
-        entries: Vec<Entry>,
+        mut entries: Vec<Entry>,
         now: Time,
     ) -> Result<()> {
         let (leased, mut in_flight): (Vec<_>, _) =
@@ -148,6 +148,8 @@ impl Table {
                 }
             }
         }
+        // The leased ones last, so that each finds its place.
+        entries.sort_by_key(|entry| entry.is_leased);
         for Entry { weight, id, is_leased } in entries {
             let queue = queues.entry(weight).or_default();
             match is_leased {
