@@ -127,7 +127,12 @@ impl<'a> Attempt<'a> {
         let has_written = (history.changes_of(self.row).iter())
             .any(|it| it.slot == self.slot && !it.is_lease() && (self.seen_at..request.at).contains(&it.at));
         let last_start = self.lease.map_or(self.seen_at + TIMEOUT, Change::lease_end);
-        may_send && !has_written && request.made.start <= last_start
+        let is_a_later_process = request.at > last_start && self.was_killed(history, request.at);
+        may_send && !has_written && !is_a_later_process && request.made.start <= last_start
+    }
+
+    fn was_killed(&self, history: &History, by: Time) -> bool {
+        history.faults.iter().any(|it| it.kind == Kill && it.hits(self.slot) && (self.seen_at..by).contains(&it.until))
     }
 
     fn may_have_written(&self, result: &Change, history: &History) -> bool {
@@ -138,8 +143,7 @@ impl<'a> Attempt<'a> {
             return true;
         }
         // A later claim may have come to this result without a request.
-        let was_killed = (history.faults.iter())
-            .any(|it| it.kind == Kill && it.hits(self.slot) && (self.seen_at..result.at).contains(&it.until));
+        let was_killed = self.was_killed(history, result.at);
         let is_requestless = ["EXPIRED", "NO_TOKEN", "NOT_STARTED"].iter().any(|code| result.has_cause(code));
         let was_accepted = self.request.is_some_and(|request| request.answer == Answer::Accepted);
         let may_have_timed_out = result.has_cause("EXPIRED") && self.suspension(history, result.at).is_some();
