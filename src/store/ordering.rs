@@ -80,6 +80,8 @@ impl Table {
             entries.extend(self.read_entries(session.rows(&sql).await?)?);
         }
         let in_flight = self.in_flight_among(session, &entries, now).await?;
+        // The leased ones last, so that each finds its place.
+        entries.sort_by_key(|entry| entry.is_leased);
         for Entry { proxy, id, is_leased } in entries {
             let queue = queues.entry(proxy).or_default();
             match is_leased {
@@ -92,12 +94,13 @@ impl Table {
         Ok(queues.into_values().collect())
     }
 
-    /// Statements that read a key's first `depth` rows that are not leased, and then all that are.
+    /// Statements that read a key's leased rows, and then its first `depth` others. The other way round, a row that is
+    /// settled between the two would be in neither.
     fn front_of(&self, ordering: &Ordering, key: &OrderingKey, proxy: &RowId, depth: usize) -> String {
         let (id, is_leased) = (&self.id, self.is_leased(ordering));
         let rows = format!("{} AND {} = {}", self.pending_by_key(ordering), ordering.key, literal(&key.0));
         let select = format!("SELECT {}, {id}, {is_leased} FROM {rows} AND {is_leased} =", id_literal(proxy));
-        format!("{select} 0 ORDER BY {id} LIMIT {depth}; {select} 1;")
+        format!("{select} 1; {select} 0 ORDER BY {id} LIMIT {depth};")
     }
 
     /// The part of a SELECT after FROM, along the key's index. More conditions can follow.
