@@ -71,14 +71,12 @@ impl Pace {
     pub fn capacity(&self, runs: usize, time_left: Duration) -> Capacity {
         // The load, the first send's turn and a slow reply need the rest.
         let replies = time_left.mul_f64(0.7).div_duration_f64(self.reply_time().max(Duration::from_micros(1)));
-        // A few long runs are spread over the whole hold.
-        let rows = self.batch * if runs < OVERLAPPING_BATCHES { OVERLAPPING_BATCHES } else { 1 };
-        Capacity { runs, rows_per_run: (replies as usize).clamp(1, rows), rows }
+        Capacity { runs, rows_per_run: (replies as usize).clamp(1, self.batch * OVERLAPPING_BATCHES), rows: self.batch }
     }
 
     pub fn claimed(&self, outcome: &ClaimOutcome) {
-        if let Some(rows_per_run) = outcome.rows_wanted.checked_div(outcome.runs.len()) {
-            self.averages.lock().rows_per_run = rows_per_run.max(1);
-        }
+        let rows_per_run = &mut self.averages.lock().rows_per_run;
+        // Ids that bring no run, as those of a key that is running, are best passed over in large claims.
+        *rows_per_run = outcome.rows_wanted.checked_div(outcome.runs.len()).unwrap_or(*rows_per_run * 3 / 4).max(1);
     }
 }

@@ -6,7 +6,7 @@ use governor::{DefaultDirectRateLimiter, Quota, RateLimiter};
 use tokio::sync::Mutex;
 
 /// Rows in one claim. A larger batch spreads its commit over more rows, but makes a new row wait longer behind it.
-const LARGEST_BATCH: usize = 500;
+const LARGEST_BATCH: usize = 1000;
 
 pub struct Rate {
     /// The lock is fair, so lanes take turns.

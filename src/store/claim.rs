@@ -35,7 +35,7 @@ pub enum Selection<'a> {
 pub struct Capacity {
     pub runs: usize,
     pub rows_per_run: usize,
-    /// In all runs together, as long as each has one.
+    /// In all runs together, if there are several and as long as each has one.
     pub rows: usize,
 }
 

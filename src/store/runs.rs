@@ -98,7 +98,8 @@ impl ClaimTransaction {
         let mut rows: HashMap<_, _> = keyed.into_iter().map(|row| (row.id.clone(), row)).collect();
 
         let (free, mut taken): (Vec<_>, Vec<_>) = queues.into_iter().partition(|queue| self.is_free(queue));
-        let length = (capacity.rows.saturating_sub(runs.len()) / free.len().max(1)).clamp(1, capacity.rows_per_run);
+        let share = if free.len() > 1 { capacity.rows.saturating_sub(runs.len()) / free.len() } else { usize::MAX };
+        let length = share.clamp(1, capacity.rows_per_run);
         let others = free.iter().flat_map(|queue| queue.front.iter().take(length)).filter(|id| !rows.contains_key(id));
         let others: Vec<_> = others.cloned().collect();
         let mut next_rows = self.lock_due(&others).await?;
