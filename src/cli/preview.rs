@@ -1,5 +1,8 @@
 //! `outbox-relay preview`: makes a request as the relay would, and sends nothing.
 
+use std::collections::BTreeMap;
+
+use base64::{Engine, prelude::BASE64_STANDARD};
 use chrono::Utc;
 use serde::Serialize;
 
@@ -9,13 +12,12 @@ use super::{
 };
 use crate::{
     config::Config,
-    destination::Routing,
+    destination::{MASK, Request, Routing, requests},
     relay::Parts,
     row::{Cause, Failure, Fault, Row, RowId, Source, Status, Time},
     store::{Access, Loaded, Pool, Store},
 };
 
-const MASK: &str = "********";
 /// A token this long can spare its last characters, and does not occur in a text by chance.
 const LONG_TOKEN: usize = 20;
 const SHOWN_OF_A_LONG_TOKEN: usize = 4;
@@ -61,7 +63,7 @@ impl Given {
         let mut columns: Vec<(&str, &str)> = self.column.iter().map(|(name, value)| (&**name, &**value)).collect();
         let named = [("kind", &self.kind), ("values", &self.values), ("payload", &self.payload)];
         columns.extend(named.into_iter().filter_map(|(name, value)| Some((name, value.as_deref()?))));
-        if !columns.iter().any(|(name, _)| matches!(*name, "token" | "topic")) {
+        if !columns.iter().any(|(name, _)| matches!(*name, "token" | "topic" | "fcm_message")) {
             columns.push(("token", MASK));
         }
         Source {
@@ -74,19 +76,57 @@ impl Given {
 #[derive(Serialize)]
 pub struct Preview {
     destination: String,
+    #[serde(flatten)]
+    first: RequestView,
+    /// The requests to the row's other devices.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    others: Vec<RequestView>,
+    /// Why a device gets no request.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    failures: Vec<String>,
+}
+
+#[derive(Serialize)]
+struct RequestView {
     message_id: String,
-    body: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    key: Option<String>,
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    headers: BTreeMap<String, String>,
+    #[serde(flatten)]
+    body: Body,
     /// The body, parsed, if it is JSON.
     json: Option<serde_json::Value>,
 }
 
+#[derive(Serialize)]
+enum Body {
+    #[serde(rename = "body")]
+    Text(String),
+    #[serde(rename = "body_base64")]
+    Base64(String),
+}
+
 impl Report for Preview {
     fn text(&self) -> String {
-        let head = table([["destination", self.destination.as_str()], ["message id", self.message_id.as_str()]]);
-        // Other destinations get their bodies byte for byte.
-        match self.json.as_ref().filter(|_| self.destination == "fcm") {
-            Some(json) => format!("{head}\n\n{json:#}"),
-            None => format!("{head}\n\n{}", self.body),
+        let requests = [&self.first].into_iter().chain(&self.others).map(|request| request.text(&self.destination));
+        let failures = self.failures.iter().map(|failure| format!("one device gets no request: {failure}"));
+        requests.chain(failures).collect::<Vec<_>>().join("\n\n")
+    }
+}
+
+impl RequestView {
+    fn text(&self, destination: &str) -> String {
+        let mut head = vec![["destination", destination], ["message id", &self.message_id]];
+        head.extend(self.key.iter().map(|key| ["key", key]));
+        let headers = self.headers.iter().map(|(name, value)| format!("{name}: {value}")).collect::<Vec<_>>();
+        head.extend(headers.iter().map(|header| ["header", header]));
+        let head = table(head);
+        match (&self.body, &self.json) {
+            // Other destinations get their bodies byte for byte.
+            (_, Some(json)) if destination == "fcm" => format!("{head}\n\n{json:#}"),
+            (Body::Text(text), _) => format!("{head}\n\n{text}"),
+            (Body::Base64(base64), _) => format!("{head}\n\nnot text; in base64: {base64}"),
         }
     }
 }
@@ -100,13 +140,13 @@ pub async fn run(config: &Config, args: Args) -> anyhow::Result<Exit> {
             parts.check_columns(&store)?;
             let Some(row) = find_row(&store, id).await? else { return Ok(Exit::NoSuchRow) };
             let mut loaded = store.load(std::slice::from_ref(&row.id)).await?;
-            take_source(&mut loaded, &row.id).and_then(|source| previewer.of_row(&store, &row, source))
+            take_sources(&mut loaded, &row.id).and_then(|sources| previewer.of_row(&store, &row, &sources))
         }
         None => {
             let (source, now) = (args.given.source(), Utc::now());
             let row = Row { destination: args.given.destination, ..Row::new(RowId::Integer(0), now) };
             let expiry = row.expiry(config.retry.policies().of(source.kind()).ttl);
-            previewer.of_values(&row, source, now, expiry)
+            previewer.of_values(&row, &[source], now, expiry)
         }
     };
     match preview {
@@ -118,7 +158,7 @@ pub async fn run(config: &Config, args: Args) -> anyhow::Result<Exit> {
     }
 }
 
-pub fn take_source(loaded: &mut Loaded, id: &RowId) -> Result<Source, Failure> {
+pub fn take_sources(loaded: &mut Loaded, id: &RowId) -> Result<Vec<Source>, Failure> {
     let absent = || Cause::NotLoaded.because(Fault::Row, "message.load returned nothing for this row");
     loaded.remove(id).ok_or_else(absent)?
 }
@@ -130,36 +170,75 @@ pub struct Previewer<'a> {
 
 impl Previewer<'_> {
     /// A row that has ended, or is about to expire, gets the TTL that a replay would give it.
-    pub fn of_row(&self, store: &Store, row: &Row, source: Source) -> Result<Preview, Failure> {
-        let (now, ttl) = (store.now(), store.rules.policies.of(source.kind()).ttl);
+    pub fn of_row(&self, store: &Store, row: &Row, sources: &[Source]) -> Result<Preview, Failure> {
+        let (now, ttl) = (store.now(), store.rules.policies.of(sources[0].kind()).ttl);
         let is_alive = row.status == Some(Status::Pending) && !row.has_expired(ttl, now);
         let expiry = if is_alive { row.expiry(ttl) } else { ttl.map(|ttl| now + ttl) };
-        self.of_values(row, source, now, expiry)
+        self.of_values(row, sources, now, expiry)
     }
 
-    fn of_values(&self, row: &Row, mut source: Source, now: Time, expiry: Option<Time>) -> Result<Preview, Failure> {
+    fn of_values(&self, row: &Row, sources: &[Source], now: Time, expiry: Option<Time>) -> Result<Preview, Failure> {
         let (name, destination) =
             &self.parts.destinations[Routing::new(self.config).resolve(row.destination.as_deref())?];
-        let token = mask_token(&mut source);
-        let mut message = self.parts.composer.message(row, &source, now, expiry);
-        // A real one could confirm the row. Its length counts towards FCM's limit.
-        message.receipt = message.receipt.map(|receipt| "*".repeat(receipt.len()));
-        let request = destination.request(message)?;
-        let mut body = String::from_utf8_lossy(&request.body).into_owned();
-        // Other columns may hold it too.
-        if let Some(token) = token.filter(|token| token.len() >= LONG_TOKEN) {
-            body = body.replace(&token, &masked(&token));
+        let make = |source: &Source| {
+            let source = with_masked_token(source);
+            let mut message = self.parts.composer.message(row, &source, now, expiry);
+            // A real one could confirm the row. Its length counts towards FCM's limit.
+            message.receipt = message.receipt.map(|receipt| "*".repeat(receipt.len()));
+            destination.request(message)
+        };
+        let view = |request: Request| {
+            let headers = destination.preview_headers(&request).into_iter().collect();
+            let (body, json) = match String::from_utf8(request.body) {
+                Ok(text) => {
+                    let text = without_tokens(text, sources, request.token.as_deref());
+                    let json = serde_json::from_str(&text).ok();
+                    (Body::Text(text), json)
+                }
+                Err(error) => (Body::Base64(BASE64_STANDARD.encode(error.as_bytes())), None),
+            };
+            let key = request.key.map(|key| String::from_utf8_lossy(&key).into_owned());
+            RequestView { message_id: request.id, key, headers, body, json }
+        };
+
+        let (mut views, mut failures) = (Vec::new(), Vec::new());
+        for (_, request) in requests(&**destination, sources, &row.accepted, make) {
+            match request {
+                Ok(request) => views.push(view(request)),
+                Err(failure) => failures.push(failure),
+            }
         }
-        Ok(Preview { destination: name.clone(), message_id: request.id, json: serde_json::from_str(&body).ok(), body })
+        if views.is_empty() {
+            let none_left = || Cause::NoToken.because(Fault::Permanent, "every device has accepted the message");
+            return Err(failures.pop().unwrap_or_else(none_left));
+        }
+        let failures = failures.iter().map(ToString::to_string).collect();
+        Ok(Preview { destination: name.clone(), first: views.remove(0), others: views, failures })
     }
 }
 
-/// Returns the token as it was. One that is no use stays, so that it fails as it would in a send.
-fn mask_token(source: &mut Source) -> Option<String> {
-    let token = source.text("token").ok()?.filter(|token| !token.trim().is_empty())?.to_owned();
-    let position = source.columns.iter().position(|name| name == "token")?;
-    source.values[position] = Some(masked(&token).into_bytes());
-    Some(token)
+/// One that is no use stays, so that it fails as it would in a send.
+fn token_of(source: &Source) -> Option<&str> {
+    source.text("token").ok()?.filter(|token| !token.trim().is_empty())
+}
+
+fn with_masked_token(source: &Source) -> Source {
+    let mut copy = source.clone();
+    if let Some((token, place)) = token_of(source).zip(source.columns.iter().position(|name| name == "token")) {
+        copy.values[place] = Some(masked(token).into_bytes());
+    }
+    copy
+}
+
+/// Other columns may hold a token too, and a writer's own message may name its `target`.
+fn without_tokens(body: String, sources: &[Source], target: Option<&str>) -> String {
+    let long_tokens = sources.iter().filter_map(token_of).filter(|token| token.len() >= LONG_TOKEN);
+    let body = long_tokens.fold(body, |body, token| body.replace(token, &masked(token)));
+    let quoted = |text: &str| serde_json::Value::from(text).to_string();
+    match target.filter(|token| !token.starts_with(MASK)) {
+        Some(token) => body.replace(&quoted(token), &quoted(&masked(token))),
+        None => body,
+    }
 }
 
 fn masked(token: &str) -> String {

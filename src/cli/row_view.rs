@@ -23,6 +23,9 @@ pub struct RowView {
     retry_count: u32,
     cause: Option<&'static str>,
     pub last_error: Option<String>,
+    /// How many devices have accepted a row that others have not.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    accepted_by: Option<usize>,
     created_at: LocalTime,
     updated_at: Option<LocalTime>,
     next_retry_at: Option<LocalTime>,
@@ -46,6 +49,7 @@ impl RowView {
             retry_count: row.retry_count,
             cause: row.cause().map(Cause::code),
             last_error: row.last_error.clone(),
+            accepted_by: Some(row.accepted.count()).filter(|count| *count > 0),
             created_at: local(row.created_at),
             updated_at: row.updated_at.map(local),
             next_retry_at: row.next_retry_at.filter(|_| row.status == Some(Status::Pending)).map(local),
@@ -67,6 +71,7 @@ impl RowView {
             ("status", Some(self.state())),
             ("retries", Some(self.retry_count.to_string())),
             ("last error", self.last_error.clone()),
+            ("accepted by", self.accepted_by.map(|count| format!("{count} of its devices"))),
             ("created", Some(clock(self.created_at))),
             ("updated", self.updated_at.map(clock)),
             ("next try", self.next_retry_at.map(clock)),

@@ -116,30 +116,36 @@ fn overrides(environment: impl IntoIterator<Item = (OsString, OsString)>) -> any
 impl Override {
     fn apply<'a>(&'a self, mut table: &mut DeTable<'a>, span: Range<usize>) -> anyhow::Result<()> {
         let mut parts = self.variable[PREFIX.len()..].split("__").peekable();
-        let mut names_a_kind = false;
+        let mut section = String::new();
         while let Some(part) = parts.next() {
-            let existing = table.keys().find(|key| key.get_ref().eq_ignore_ascii_case(part)).cloned();
-            let name = if names_a_kind { part.to_owned() } else { part.to_lowercase() };
-            names_a_kind = name == "kinds";
-            let key = existing.unwrap_or_else(|| Spanned::new(span.clone(), name.into()));
+            let is_header = section == "headers" && parts.peek().is_none();
+            let name = match section.as_str() {
+                "kinds" => part.to_owned(),
+                // A variable's name can have no dash.
+                _ if is_header => part.to_lowercase().replace('_', "-"),
+                _ => part.to_lowercase(),
+            };
+            let is_meant = |key: &str| key.eq_ignore_ascii_case(part) || key.eq_ignore_ascii_case(&name);
+            let existing = table.keys().find(|key| is_meant(key.get_ref())).cloned();
+            let key = existing.unwrap_or_else(|| Spanned::new(span.clone(), name.clone().into()));
             if parts.peek().is_none() {
-                table.insert(key, respan(self.parsed(), &span));
+                table.insert(key, respan(self.parsed(is_header || name == "bearer_token"), &span));
                 break;
             }
-            let section =
-                table.entry(key).or_insert_with(|| Spanned::new(span.clone(), DeValue::Table(DeTable::new())));
-            let DeValue::Table(section) = section.get_mut() else {
+            section = name;
+            let entry = table.entry(key).or_insert_with(|| Spanned::new(span.clone(), DeValue::Table(DeTable::new())));
+            let DeValue::Table(inner) = entry.get_mut() else {
                 bail!("{}: {} is a key, not a section", self.variable, part.to_lowercase());
             };
-            table = section;
+            table = inner;
         }
         Ok(())
     }
 
-    /// A TOML value if it reads as one, else the text as it is.
-    fn parsed(&self) -> DeValue<'_> {
-        DeValue::parse(self.value.trim())
-            .map_or_else(|_| DeValue::String(self.value.as_str().into()), Spanned::into_inner)
+    /// A TOML value if it reads as one, else the text as it is. A token may look like a number by chance.
+    fn parsed(&self, is_text: bool) -> DeValue<'_> {
+        let value = DeValue::parse(self.value.trim()).ok().map(Spanned::into_inner);
+        value.filter(|value| !is_text || value.is_str()).unwrap_or_else(|| DeValue::String(self.value.as_str().into()))
     }
 }
 

@@ -1,5 +1,6 @@
 //! The configuration's keys and defaults. `docs/configuration.md` describes them.
 
+mod destinations;
 mod file;
 mod retry;
 mod rules;
@@ -19,6 +20,7 @@ use secrecy::SecretString;
 use serde::Deserialize;
 
 pub use self::{
+    destinations::{DestinationSection, Fcm, Priority, Stdout, Webhook},
     file::{read_text, read_toml},
     retry::Retry,
     values::{Origin, Schedule, Span},
@@ -70,26 +72,13 @@ impl Config {
         let mut paths =
             vec![&mut self.database.url_file, &mut self.database.password_file, &mut self.message.templates];
         paths.extend(self.fcm.iter_mut().flat_map(|fcm| [&mut fcm.credentials_file, &mut fcm.ca_file]));
-        paths.extend(self.webhooks.values_mut().flat_map(|hook| [&mut hook.secrets_file, &mut hook.ca_file]));
+        for hook in self.webhooks.values_mut() {
+            paths.extend([&mut hook.secrets_file, &mut hook.bearer_token_file]);
+            paths.extend([&mut hook.ca_file, &mut hook.client_cert_file, &mut hook.client_key_file]);
+        }
         paths.extend(self.acks.iter_mut().map(|acks| &mut acks.secrets_file));
         for path in paths.into_iter().flatten() {
             *path = folder.join(&*path);
-        }
-    }
-
-    /// The names that rows can be routed to.
-    pub fn destination_names(&self) -> Vec<&str> {
-        let built_in = [self.fcm.as_ref().map(|_| "fcm"), self.stdout.as_ref().map(|_| "stdout")];
-        built_in.into_iter().flatten().chain(self.webhooks.keys().map(String::as_str)).collect()
-    }
-
-    /// Where a row goes that names no destination. Among several it is never guessed: with one of them removed,
-    /// the guess would hand its rows to another.
-    pub fn default_destination(&self) -> Option<&str> {
-        match (&self.dispatch.destination, self.destination_names().as_slice()) {
-            (Some(name), _) => Some(name),
-            (None, [only]) => Some(only),
-            (None, _) => None,
         }
     }
 }
@@ -228,62 +217,6 @@ impl Default for Message {
         }
     }
 }
-
-#[derive(Debug, Clone, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-pub struct Fcm {
-    pub credentials_file: Option<PathBuf>,
-    pub endpoint: String,
-    pub ca_file: Option<PathBuf>,
-    pub priority: Priority,
-    pub min_ttl: Span,
-    pub clear_token: Option<String>,
-    pub check_interval: Span,
-}
-
-impl Default for Fcm {
-    fn default() -> Self {
-        Self {
-            credentials_file: None,
-            endpoint: "https://fcm.googleapis.com".into(),
-            ca_file: None,
-            priority: Priority::High,
-            min_ttl: Span::seconds::<0>(),
-            clear_token: None,
-            check_interval: Span::seconds::<180>(),
-        }
-    }
-}
-
-#[derive(Debug, Clone, Copy, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Priority {
-    High,
-    Normal,
-}
-
-#[derive(Debug, Clone, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-pub struct Webhook {
-    pub url: Option<SecretString>,
-    #[serde(deserialize_with = "values::secrets")]
-    pub secrets: Vec<SecretString>,
-    pub secrets_file: Option<PathBuf>,
-    pub ca_file: Option<PathBuf>,
-    pub permanent_statuses: Vec<u16>,
-}
-
-impl Default for Webhook {
-    fn default() -> Self {
-        // Not 400: many receivers answer a wrong signature with it.
-        let permanent_statuses = vec![413, 422];
-        Self { url: None, secrets: Vec::new(), secrets_file: None, ca_file: None, permanent_statuses }
-    }
-}
-
-#[derive(Debug, Clone, Deserialize)]
-#[serde(deny_unknown_fields)]
-pub struct Stdout {}
 
 #[derive(Debug, Clone, Deserialize)]
 #[serde(default, deny_unknown_fields)]

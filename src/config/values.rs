@@ -1,6 +1,6 @@
 //! The value types of the configuration, each with an error that says how to write it.
 
-use std::{fmt, ops::Deref, time::Duration};
+use std::{collections::BTreeMap, fmt, ops::Deref, time::Duration};
 
 use chrono_tz::Tz;
 use secrecy::SecretString;
@@ -114,4 +114,10 @@ pub fn some_zone<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<Tz
 pub fn secrets<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<SecretString>, D::Error> {
     Vec::deserialize(deserializer)
         .map_err(|_| D::Error::custom(r#"expected a list of strings, such as ["first", "second"]"#))
+}
+
+/// As with [`secrets`], the error quotes no value.
+pub fn headers<'de, D: Deserializer<'de>>(deserializer: D) -> Result<BTreeMap<String, SecretString>, D::Error> {
+    BTreeMap::deserialize(deserializer)
+        .map_err(|_| D::Error::custom(r#"expected names with texts in quotes, such as X-Api-Key = "123""#))
 }

@@ -2,6 +2,7 @@
 
 mod fcm;
 mod http;
+mod requests;
 mod stdout;
 mod webhook;
 
@@ -10,31 +11,52 @@ use std::{
     time::{Duration, Instant},
 };
 
+use anyhow::ensure;
 use futures_util::future::BoxFuture;
 
+pub use self::requests::requests;
 use crate::{
-    config::Config,
-    message::Message,
-    row::{Cause, Failure, Fault, Outcome},
+    config::{Config, DestinationSection},
+    message::{Content, Headers, Message},
+    row::{Cause, Failure, Fault, Outcome, Source},
 };
 
+/// Stands for a secret where a request is shown.
+pub const MASK: &str = "********";
+
 /// A message, made ready for one destination.
+#[derive(Default, PartialEq)]
 pub struct Request {
     pub id: String,
+    /// What a broker partitions by.
+    pub key: Option<Vec<u8>>,
+    /// Those that depend on the row.
+    pub headers: Headers,
     pub body: Vec<u8>,
     /// The device's token, in a message to one.
     pub token: Option<String>,
 }
 
+/// Turns messages into requests, sends them, and says what each reply means. Retries, pauses and order are not its job.
+///
+/// - **Concurrency.** Up to `dispatch.max_in_flight` sends run at once, and none may block its thread. A row with an
+///   ordering key is sent only after the row before it has been answered.
+/// - **Deadlines.** A send puts nothing on the wire after its `start_by`. Its future is dropped after
+///   `dispatch.timeout`, and then the request must not go later, behind the rows that follow it.
+/// - **Duplicates.** `Ok` means that the receiver has taken the message over. Every other end, a dropped future
+///   included, may be followed by another request with the same id. A destination repeats a request by itself only
+///   within the one send.
+/// - **Shutdown.** At a stop no send begins, and those that run are waited for. Then [`close`](Self::close) is called
+///   once. All that has `dispatch.drain`. After a crash it is never called, so no accepted message may depend on it.
 pub trait Destination: Send + Sync {
     /// Checks that the load query selects what this destination needs.
-    fn check_columns(&self, _columns: &[String]) -> anyhow::Result<()> {
-        Ok(())
+    fn check_columns(&self, columns: &[String], has_templates: bool) -> anyhow::Result<()> {
+        needs_payload(columns, has_templates)
     }
 
-    /// Whether a template's field of this name would fail every message.
-    fn refuses_field(&self, _name: &str, _has_receipt: bool) -> bool {
-        false
+    /// Refuses a template that would fail every message. The error starts with the field's name.
+    fn check_template(&self, _template: Content<'_>, _has_receipt: bool) -> Result<(), String> {
+        Ok(())
     }
 
     /// How long a claim's transaction waits for replies, unless `dispatch.hold` says.
@@ -42,12 +64,23 @@ pub trait Destination: Send + Sync {
         Duration::from_millis(50)
     }
 
+    /// The token of the device that this row of the load query is for. Each device gets a request of its own.
+    fn device<'a>(&self, _source: &'a Source) -> Option<&'a str> {
+        None
+    }
+
+    /// Does no I/O, so `preview` can call it.
     fn request(&self, message: Message<'_>) -> Result<Request, Failure>;
 
-    /// Puts nothing on the wire after `start_by`. A failure's fault is only what the reply itself proves.
+    /// All the headers that the request would go with, and [`MASK`] for each secret.
+    fn preview_headers(&self, request: &Request) -> Headers {
+        request.headers.clone()
+    }
+
+    /// A failure's fault is only what the reply itself proves.
     fn send(&self, request: Request, start_by: Instant) -> BoxFuture<'_, Outcome>;
 
-    /// Gets credentials ahead of need, so that no message waits for them.
+    /// Gets credentials ahead of need, so that no message waits for them. It is called every 15 s or more often.
     fn warm_up(&self) -> BoxFuture<'_, Outcome> {
         Box::pin(async { Ok(()) })
     }
@@ -56,21 +89,31 @@ pub trait Destination: Send + Sync {
     fn check(&self) -> Option<BoxFuture<'_, Outcome>> {
         None
     }
+
+    fn close(&self) -> BoxFuture<'_, ()> {
+        Box::pin(async {})
+    }
 }
 
 /// Every configured destination, by name. Nothing is sent or fetched yet.
 pub fn from_config(config: &Config) -> anyhow::Result<Vec<(String, Arc<dyn Destination>)>> {
-    let mut destinations: Vec<(String, Arc<dyn Destination>)> = Vec::new();
-    if let Some(fcm) = &config.fcm {
-        destinations.push(("fcm".into(), Arc::new(fcm::Fcm::new(fcm, &config.dispatch)?)));
-    }
-    if config.stdout.is_some() {
-        destinations.push(("stdout".into(), Arc::new(stdout::Stdout::new())));
-    }
-    for (name, hook) in &config.webhooks {
-        destinations.push((name.clone(), Arc::new(webhook::Webhook::new(name, hook, &config.dispatch)?)));
-    }
-    Ok(destinations)
+    let open = |(name, section): (&str, _)| {
+        let destination: Arc<dyn Destination> = match section {
+            DestinationSection::Fcm(fcm) => Arc::new(fcm::Fcm::new(fcm, &config.dispatch)?),
+            DestinationSection::Stdout => Arc::new(stdout::Stdout::new()),
+            DestinationSection::Webhook(hook) => Arc::new(webhook::Webhook::new(name, hook, &config.dispatch)?),
+        };
+        Ok((name.to_owned(), destination))
+    };
+    config.destinations().map(open).collect()
+}
+
+fn needs_payload(columns: &[String], has_templates: bool) -> anyhow::Result<()> {
+    ensure!(
+        has_templates || columns.iter().any(|name| name == "payload"),
+        "message.load selects no `payload`; add that column, or set message.templates"
+    );
+    Ok(())
 }
 
 /// Which destination a value of the destination column means.

@@ -2,8 +2,9 @@
 
 use std::time::Instant;
 
+use base64::{Engine, prelude::BASE64_STANDARD};
 use futures_util::future::BoxFuture;
-use serde_json::{Value, json};
+use serde_json::{Map, Value, json};
 use tokio::{io::AsyncWriteExt, sync::Mutex};
 
 use super::{Destination, Request, in_time};
@@ -22,9 +23,19 @@ impl Stdout {
 
 impl Destination for Stdout {
     fn request(&self, message: Message<'_>) -> Result<Request, Failure> {
-        let payload = String::from_utf8_lossy(&message.body()?).into_owned();
-        let line: Value = json!({ "id": message.id(), "kind": message.source.kind(), "payload": payload });
-        Ok(Request { body: format!("{line}\n").into_bytes(), token: None, id: message.id() })
+        let (id, key, headers) = (message.id()?, message.key().map(Vec::from), message.headers()?);
+        let mut line = json!({ "id": id, "kind": message.source.kind() });
+        set_bytes(&mut line, "payload", &message.body()?);
+        if let Some(key) = &key {
+            set_bytes(&mut line, "key", key);
+        }
+        if let Some(content_type) = message.content_type()? {
+            line["content_type"] = content_type.into();
+        }
+        if !headers.is_empty() {
+            line["headers"] = headers.into_iter().map(|(name, text)| (name, text.into())).collect::<Map<_, _>>().into();
+        }
+        Ok(Request { id, key, body: format!("{line}\n").into_bytes(), ..Request::default() })
     }
 
     fn send(&self, request: Request, start_by: Instant) -> BoxFuture<'_, Outcome> {
@@ -39,5 +50,18 @@ impl Destination for Stdout {
                 Cause::Transport.because(Fault::Destination, format!("cannot write to stdout: {error}"))
             })
         })
+    }
+
+    /// Ends a line whose send timed out.
+    fn close(&self) -> BoxFuture<'_, ()> {
+        Box::pin(async { drop(self.0.lock().await.flush().await) })
+    }
+}
+
+/// What is not UTF-8 text goes in base64, under `NAME_base64`.
+fn set_bytes(line: &mut Value, name: &str, bytes: &[u8]) {
+    match str::from_utf8(bytes) {
+        Ok(text) => line[name] = text.into(),
+        Err(_) => line[format!("{name}_base64")] = BASE64_STANDARD.encode(bytes).into(),
     }
 }

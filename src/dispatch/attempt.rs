@@ -1,12 +1,22 @@
-//! One claimed row's attempt, from its loaded values to its result.
+//! One claimed row's attempt, from its loaded values to its result. It makes a request for each of the row's devices.
 
-use std::{sync::Arc, time::Instant};
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+    time::Instant,
+};
+
+use futures_util::{StreamExt, future::join_all, stream};
 
 use super::{Dispatcher, Hold, Permits, load::LoadedRow};
 use crate::{
-    destination::{Request, in_time},
+    destination::{Request, in_time, requests},
     policy::{Judgement, RowHistory},
-    row::{Cause, Failure, Fault, Outcome, Policy, Settlement, Time, after_attempt, between},
+    row::{
+        AcceptedDevices, Cause, Failure, Fault, Outcome, Policy, Row, Settlement, Source, Time, after_attempt, between,
+    },
     store::Claimed,
 };
 
@@ -15,59 +25,103 @@ pub(super) struct Attempt<'a> {
     pub hold: &'a Hold,
     pub claimed: &'a Claimed,
     pub committed_at: Option<Time>,
-    pub permit: &'a mut Permits,
-    /// When the request ended. A retry's wait runs from here, however long the verdict then takes.
-    pub answered_at: Option<Time>,
+}
+
+/// How one request ended.
+struct Reply {
+    /// The place of its source.
+    place: usize,
+    outcome: Outcome,
+    judgement: Judgement,
+    ended_at: Time,
 }
 
 impl Attempt<'_> {
-    pub async fn run(mut self, loaded: Result<LoadedRow, Failure>) -> Settlement {
-        let policies = &self.dispatcher.context.store.rules.policies;
-        let policy = loaded.as_ref().map_or(&policies.unloaded, |loaded| policies.of(loaded.source.kind()));
-        let outcome = match loaded {
-            Ok(loaded) => self.deliver(loaded, policy).await,
-            Err(failure) => Err(failure),
-        };
-        let now = self.answered_at.unwrap_or_else(|| self.claimed.now());
-        after_attempt(&self.claimed.row, &outcome, policy, now, fastrand::f64())
-    }
-
-    async fn deliver(&mut self, LoadedRow { source, _reservation }: LoadedRow, policy: &Policy) -> Outcome {
-        let context = &self.dispatcher.context;
-        let (row, now) = (&self.claimed.row, self.claimed.now());
-        // A kind's own TTL may be shorter than the one that claims go by.
-        if row.has_expired(policy.ttl, now) {
-            return Err(Cause::Expired.because(Fault::Permanent, ""));
-        }
-        context.routing.resolve(row.destination.as_deref())?;
-        let expiry = row.expiry(policy.ttl);
-        let request = self.dispatcher.destination.request(context.composer.message(row, &source, now, expiry))?;
-        // The request has its own copy of the payload.
-        let source_of_token = source.bytes("token").is_some().then_some(source);
-
-        match (self.send(request, policy, expiry.unwrap_or(Time::MAX_UTC)).await, source_of_token) {
-            // Boxed, so that every attempt does not carry this rare step's state.
-            (Err(failure), Some(source)) if failure.fault == Fault::DeadToken => {
-                Err(Box::pin(self.dispatcher.clear_dead_token(&self.claimed.row.id, &source, failure)).await)
+    pub async fn run(self, loaded: Result<LoadedRow, Failure>, permit: &mut Permits) -> Settlement {
+        let (row, context) = (&self.claimed.row, &self.dispatcher.context);
+        let policies = &context.store.rules.policies;
+        let policy = loaded.as_ref().map_or(&policies.unloaded, |loaded| policies.of(loaded.sources[0].kind()));
+        let settle = |row, outcome, now| after_attempt(row, &outcome, policy, now, fastrand::f64());
+        let checked = loaded.and_then(|loaded| {
+            // A kind's own TTL may be shorter than the one that claims go by.
+            if row.has_expired(policy.ttl, self.claimed.now()) {
+                return Err(Cause::Expired.because(Fault::Permanent, ""));
             }
-            (outcome, _) => outcome,
+            context.routing.resolve(row.destination.as_deref()).map(|_| loaded)
+        });
+        let LoadedRow { mut sources, reservation: _reservation } = match checked {
+            Ok(loaded) => loaded,
+            Err(failure) => return settle(row, Err(failure), self.claimed.now()),
+        };
+
+        let replies = self.send_all(&mut sources, policy, permit).await;
+        self.observe_latency(&replies);
+        // A retry's wait runs from here, however long the verdicts then take.
+        let ended_at = replies.last().map_or_else(|| self.claimed.now(), |reply| reply.ended_at);
+        if replies.iter().all(|reply| reply.outcome.is_ok()) {
+            return settle(row, Ok(()), ended_at);
         }
+        // Boxed, so that every attempt does not carry this rare step's state.
+        let (accepted, outcome) = Box::pin(self.conclude(replies, &sources, permit)).await;
+        settle(&Row { accepted, ..row.clone() }, outcome, ended_at)
     }
 
-    async fn send(&mut self, request: Request, policy: &Policy, expiry: Time) -> Outcome {
+    /// Uses the row's permit, and as many more as are free.
+    async fn send_all(&self, sources: &mut Vec<Source>, policy: &Policy, permit: &mut Permits) -> Vec<Reply> {
+        let Dispatcher { context, destination, .. } = &**self.dispatcher;
+        let (row, now) = (&self.claimed.row, self.claimed.now());
+        let make = |source| destination.request(context.composer.message(row, source, now, row.expiry(policy.ttl)));
+        let mut requests = requests(&**destination, sources, &row.accepted, make);
+        // An outage ends the attempt at its first failure, so no device may always be the first.
+        fastrand::shuffle(&mut requests);
+        // A request has its own copy of the payload.
+        if sources.iter().all(|source| destination.device(source).is_none()) {
+            sources.clear();
+        }
+
+        let more_permits = permit.more_if_free(requests.len().saturating_sub(1));
+        let (permit, is_halted) = (&*permit, &AtomicBool::new(false));
+        let send = |(count, (place, request)): (usize, (usize, Result<Request, Failure>))| async move {
+            // The run has waited for the first one's turn.
+            if count > 0 && !is_halted.load(Relaxed) {
+                context.wait_for_rate().await;
+            }
+            let request = request.and_then(|request| match is_halted.load(Relaxed) {
+                true => Err(not_started("the request to another device failed")),
+                false => Ok(request),
+            });
+            let (outcome, judgement) = self.send(request, policy, permit).await.unwrap_or_else(|failure| {
+                let judgement = Judgement::Failed(failure.fault);
+                (Err(failure), judgement)
+            });
+            is_halted.fetch_or(matches!(judgement, Judgement::Failed(Fault::Destination | Fault::Overload)), Relaxed);
+            Reply { place, outcome, judgement, ended_at: self.claimed.now() }
+        };
+        let at_once = 1 + more_permits.as_ref().map_or(0, Permits::count);
+        stream::iter(requests).enumerate().map(send).buffer_unordered(at_once).collect().await
+    }
+
+    /// Fails if the request could not start.
+    async fn send(
+        &self,
+        request: Result<Request, Failure>,
+        policy: &Policy,
+        permit: &Permits,
+    ) -> Result<(Outcome, Judgement), Failure> {
         let Dispatcher { context, destination, metrics, limiter, pace, .. } = &**self.dispatcher;
-        let not_started = |why| Cause::NotStarted.because(Fault::Nobody, why);
+        let (request, row) = (request?, &self.claimed.row);
         if context.stopping.is_cancelled() {
             return Err(not_started("the relay was stopping"));
         }
         if !self.hold.protects_its_rows() {
             return Err(not_started("the claim's transaction was lost"));
         }
+        let expiry = row.expiry(policy.ttl).unwrap_or(Time::MAX_UTC);
         let last_start_in_lease = self.claimed.claimed_at() + (context.store.rules.lease - context.timeout);
         in_time(self.claimed.instant_of(last_start_in_lease.min(expiry)))?;
-        let (row, started_at) = (&self.claimed.row, Instant::now());
+        let started_at = Instant::now();
         let history = RowHistory::of(row, policy, self.claimed.now(), started_at);
-        let started = self.permit.start(history).ok_or_else(|| not_started("the destination was paused"))?;
+        let started = permit.start(history).ok_or_else(|| not_started("the destination was paused"))?;
 
         metrics.in_flight.inc();
         let sent = destination.send(request, self.claimed.instant_of(expiry));
@@ -79,21 +133,57 @@ impl Attempt<'_> {
         let reply_time = started_at.elapsed();
         metrics.request_duration.observe(reply_time.as_secs_f64());
         pace.replied(reply_time);
-        let now = *self.answered_at.insert(self.claimed.now());
-
-        let fault = match limiter.finish(started, &outcome) {
-            Judgement::Accepted => {
-                let since = self.committed_at.filter(|_| row.deliver_at.is_none()).unwrap_or_else(|| row.start());
-                metrics.delivery_latency.observe(between(since, now).as_secs_f64());
-                return Ok(());
-            }
-            Judgement::Failed(fault) => fault,
-            Judgement::Undecided(suspect) => {
-                // The rows that will decide it may need this permit.
-                self.permit.release();
-                Box::pin(limiter.verdict(suspect)).await
-            }
-        };
-        outcome.map_err(|failure| failure.blame(fault))
+        let judgement = limiter.finish(started, &outcome);
+        Ok((outcome, judgement))
     }
+
+    /// Up to the first device that accepts the row.
+    fn observe_latency(&self, replies: &[Reply]) {
+        let row = &self.claimed.row;
+        if let Some(first) = replies.iter().find(|reply| reply.outcome.is_ok()).filter(|_| row.accepted.is_empty()) {
+            let since = self.committed_at.filter(|_| row.deliver_at.is_none()).unwrap_or_else(|| row.start());
+            self.dispatcher.metrics.delivery_latency.observe(between(since, first.ended_at).as_secs_f64());
+        }
+    }
+
+    /// Finds out whose fault each failure is, and which of them decides what becomes of the row.
+    async fn conclude(
+        &self,
+        replies: Vec<Reply>,
+        sources: &[Source],
+        permit: &mut Permits,
+    ) -> (AcceptedDevices, Outcome) {
+        let Dispatcher { destination, metrics, limiter, .. } = &**self.dispatcher;
+        let row = &self.claimed.row;
+        if replies.iter().any(|reply| matches!(reply.judgement, Judgement::Undecided(_))) {
+            // The rows that will decide it may need this permit.
+            permit.release();
+        }
+        let device = |place: usize| destination.device(sources.get(place)?);
+        let newly_accepted =
+            replies.iter().filter(|reply| reply.outcome.is_ok()).filter_map(|reply| device(reply.place));
+        let accepted = row.accepted.updated((0..sources.len()).filter_map(device), &newly_accepted.collect::<Vec<_>>());
+
+        let judge = |Reply { place, outcome, judgement, .. }| async move {
+            let fault = match judgement {
+                Judgement::Accepted => return None,
+                Judgement::Failed(fault) => fault,
+                Judgement::Undecided(suspect) => limiter.verdict(suspect).await,
+            };
+            let failure = outcome.err()?.blame(fault);
+            Some(match device(place).filter(|_| fault == Fault::DeadToken) {
+                Some(_) => self.dispatcher.clear_dead_token(&row.id, &sources[place], sources, failure).await,
+                None => failure,
+            })
+        };
+        let mut failures: Vec<_> = join_all(replies.into_iter().map(judge)).await.into_iter().flatten().collect();
+        let deciding = Failure::take_deciding(&mut failures);
+        // That one is counted with the row's result.
+        failures.iter().for_each(|other| metrics.failures(other.cause).inc());
+        (accepted, deciding.map_or(Ok(()), Err))
+    }
+}
+
+fn not_started(why: &str) -> Failure {
+    Cause::NotStarted.because(Fault::Nobody, why)
 }

@@ -65,7 +65,14 @@ enum Token {
 
 impl Dispatcher {
     /// Returns the failure to settle the row with: another one if the recipient has a new token by now.
-    pub(super) async fn clear_dead_token(self: &Arc<Self>, id: &RowId, source: &Source, failure: Failure) -> Failure {
+    /// `source` has the dead token, and is one of the row's `loaded` ones.
+    pub(super) async fn clear_dead_token(
+        self: &Arc<Self>,
+        id: &RowId,
+        source: &Source,
+        loaded: &[Source],
+        failure: Failure,
+    ) -> Failure {
         let mut delays = ExponentialBuilder::new()
             .with_min_delay(Duration::from_millis(25))
             .with_max_delay(Duration::from_secs(5))
@@ -73,7 +80,7 @@ impl Dispatcher {
             .with_total_delay(Some(TIME_TO_GIVE_UP))
             .build();
         for delay in delays.by_ref().take(QUICK_TRIES) {
-            match self.clear(id, source).await {
+            match self.clear(id, source, loaded).await {
                 Ok(Token::Gone) => return failure,
                 Ok(Token::Replaced) => {
                     return Cause::TokenChanged.because(Fault::Nobody, "the dead token has been replaced");
@@ -94,7 +101,7 @@ impl Dispatcher {
             let keep_trying = async move {
                 for delay in delays {
                     tokio::time::sleep(delay).await;
-                    if matches!(dispatcher.clear(&id, &source).await, Ok(Token::Gone | Token::Replaced)) {
+                    if matches!(dispatcher.clear(&id, &source, &[]).await, Ok(Token::Gone | Token::Replaced)) {
                         break;
                     }
                 }
@@ -105,17 +112,23 @@ impl Dispatcher {
         failure
     }
 
-    async fn clear(&self, id: &RowId, sent: &Source) -> store::Result<Token> {
+    async fn clear(&self, id: &RowId, sent: &Source, loaded: &[Source]) -> store::Result<Token> {
         let store = &self.context.store;
         if self.context.token_cleaner.clear(store, sent).await? {
             self.context.metrics.tokens_cleared.inc();
             return Ok(Token::Gone);
         }
-        let current = store.load(std::slice::from_ref(id)).await?.remove(id).and_then(Result::ok);
-        Ok(match current.as_ref().and_then(|source| source.bytes("token")).filter(|token| !token.is_empty()) {
-            Some(token) if Some(token) != sent.bytes("token") => Token::Replaced,
-            Some(_) if store.clears_tokens() => Token::StillThere,
-            _ => Token::Gone,
+        let current = store.load(std::slice::from_ref(id)).await?.remove(id).and_then(Result::ok).unwrap_or_default();
+        let is_among = |source, others: &[Source]| {
+            others.iter().any(|other| self.destination.device(other) == self.destination.device(source))
+        };
+        let is_new = |source| self.destination.device(source).is_some() && !is_among(source, loaded);
+        Ok(if store.clears_tokens() && is_among(sent, &current) {
+            Token::StillThere
+        } else if current.iter().any(is_new) {
+            Token::Replaced
+        } else {
+            Token::Gone
         })
     }
 }

@@ -1,7 +1,10 @@
 //! Runs a destination's [`FailurePolicy`] on the real clock: hands out its permits, and waits for its verdicts.
 
 use std::{
-    sync::Arc,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
     time::{Duration, Instant},
 };
 
@@ -33,6 +36,7 @@ pub struct Permits {
     limiter: Arc<Limiter>,
     pub queue: Queue,
     grant: Grant,
+    is_used: AtomicBool,
 }
 
 impl Limiter {
@@ -64,7 +68,7 @@ impl Limiter {
             let released = self.released.notified();
             let granted = self.policy.lock().acquire(queue, wanted, Instant::now());
             if granted.is_some() || (queue == Queue::Poller && self.next_probe().is_some()) {
-                return Permits { limiter: self.clone(), queue, grant: granted.unwrap_or_default() };
+                return Permits::new(self, queue, granted.unwrap_or_default());
             }
             let _ = tokio::time::timeout(TICK, released).await;
         }
@@ -125,6 +129,10 @@ impl Limiter {
 }
 
 impl Permits {
+    fn new(limiter: &Arc<Limiter>, queue: Queue, grant: Grant) -> Self {
+        Self { limiter: limiter.clone(), queue, grant, is_used: false.into() }
+    }
+
     pub fn count(&self) -> usize {
         self.grant.count
     }
@@ -137,17 +145,27 @@ impl Permits {
     pub fn take_one(&mut self) -> Self {
         let grant = Grant { count: self.grant.count.min(1), is_probe: std::mem::take(&mut self.grant.is_probe) };
         self.grant.count -= grant.count;
-        Self { limiter: self.limiter.clone(), queue: self.queue, grant }
+        Self::new(&self.limiter, self.queue, grant)
+    }
+
+    /// Up to `wanted` further permits, without waiting.
+    pub fn more_if_free(&self, wanted: usize) -> Option<Self> {
+        if wanted == 0 || self.is_for_probing() {
+            return None;
+        }
+        let grant = self.limiter.policy.lock().acquire(self.queue, wanted, Instant::now())?;
+        Some(Self::new(&self.limiter, self.queue, grant))
     }
 
     /// Begins a request. `None` if the destination has meanwhile asked every sender to wait.
-    pub fn start(&mut self, row: RowHistory) -> Option<Request> {
-        self.grant.is_probe = false;
+    pub fn start(&self, row: RowHistory) -> Option<Request> {
+        self.is_used.store(true, Relaxed);
         self.limiter.policy.lock().start(self.queue, row, Instant::now())
     }
 
     pub fn release(&mut self) {
         if self.grant.count > 0 {
+            self.grant.is_probe &= !self.is_used.load(Relaxed);
             self.limiter.policy.lock().release(self.queue, std::mem::take(&mut self.grant));
             self.limiter.released.notify_waiters();
         }

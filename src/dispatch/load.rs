@@ -9,8 +9,15 @@ use crate::{
 };
 
 pub struct LoadedRow {
-    pub source: Source,
-    pub _reservation: Reservation,
+    /// Never empty.
+    pub sources: Vec<Source>,
+    pub reservation: Reservation,
+}
+
+impl AsRef<[Source]> for LoadedRow {
+    fn as_ref(&self) -> &[Source] {
+        &self.sources
+    }
 }
 
 #[derive(Default)]
@@ -50,11 +57,16 @@ impl Dispatcher {
     /// If the query runs but one row's data breaks it, halves the batch until that row is alone.
     async fn load_apart(&self, ids: &[RowId], Batch { loaded, cost, .. }: &mut Batch) -> store::Result<()> {
         let store = &self.context.store;
-        let mut admit = |source: Source| {
+        let mut admit = |earlier: Option<LoadedRow>, source: Source| {
             let own_cost = self.memory.cost(source.size());
             *cost += own_cost;
+            if let Some(mut row) = earlier {
+                row.sources.push(source);
+                self.memory.enlarge(&mut row.reservation, own_cost);
+                return Ok(row);
+            }
             let no_room = || Cause::NotStarted.because(Fault::Nobody, "dispatch.max_bytes_in_flight was used up");
-            Ok(LoadedRow { _reservation: self.memory.reserve(own_cost).ok_or_else(no_room)?, source })
+            Ok(LoadedRow { reservation: self.memory.reserve(own_cost).ok_or_else(no_room)?, sources: vec![source] })
         };
         let mut parts = vec![ids];
         while let Some(part) = parts.pop() {

@@ -40,6 +40,14 @@ impl MemoryBudget {
         Some(Reservation(Some((self.clone(), cost))))
     }
 
+    /// For a row's further devices. It may overdraw too, or a row with many would never fit.
+    pub fn enlarge(self: &Arc<Self>, reservation: &mut Reservation, cost: usize) {
+        if cost > 0 {
+            self.used.fetch_add(cost, Relaxed);
+            reservation.0.get_or_insert_with(|| (self.clone(), 0)).1 += cost;
+        }
+    }
+
     pub fn expect(&self, cost_per_row: usize) {
         self.expected.store(cost_per_row, Relaxed);
     }

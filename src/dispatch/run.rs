@@ -29,7 +29,9 @@ pub(super) struct RunRow {
 impl Context {
     pub(super) async fn start(self: Arc<Self>, runs: Vec<Run>) {
         for (count, run) in (1..).zip(runs) {
-            self.wait_for_rate(&run.rows[0]).await;
+            if run.rows[0].loaded.is_ok() {
+                self.wait_for_rate().await;
+            }
             self.attempts.spawn(run.send());
             if count % STARTED_TOGETHER == 0 {
                 tokio::task::yield_now().await;
@@ -37,8 +39,8 @@ impl Context {
         }
     }
 
-    async fn wait_for_rate(&self, row: &RunRow) {
-        if row.loaded.is_ok() && self.rate.is_limited() {
+    pub(super) async fn wait_for_rate(&self) {
+        if self.rate.is_limited() {
             // Boxed, so that every run does not carry this wait's state.
             Box::pin(self.stopping.run_until_cancelled(self.rate.turn())).await;
         }
@@ -52,7 +54,7 @@ impl Run {
         let context = &dispatcher.context;
         for (place, row) in rows.into_iter().enumerate() {
             if place > 0 {
-                context.wait_for_rate(&row).await;
+                context.wait_for_rate().await;
                 if context.stopping.is_cancelled()
                     || !hold.continue_run(number, &row.claimed, dispatcher.pace.reply_time())
                 {
@@ -60,15 +62,8 @@ impl Run {
                 }
             }
             let RunRow { claimed, committed_at, loaded } = row;
-            let attempt = Attempt {
-                dispatcher: &dispatcher,
-                hold: &hold,
-                claimed: &claimed,
-                committed_at,
-                permit: &mut permit,
-                answered_at: None,
-            };
-            let settlement = attempt.run(loaded).await;
+            let attempt = Attempt { dispatcher: &dispatcher, hold: &hold, claimed: &claimed, committed_at };
+            let settlement = attempt.run(loaded, &mut permit).await;
             let is_sent = settlement.disposition == Disposition::Sent;
             let finished =
                 Finished { dispatcher: dispatcher.clone(), claimed, settlement, committed_at, was_refused: false };

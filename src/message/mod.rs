@@ -1,11 +1,12 @@
 //! Makes a message from what the load query returned.
 
+mod jinja;
 mod receipt;
 mod templates;
 
 use std::{borrow::Cow, sync::Arc};
 
-use anyhow::ensure;
+use serde_json::{Map, Value};
 
 pub use self::receipt::{Notary, Seal};
 use self::templates::Templates;
@@ -13,6 +14,13 @@ use crate::{
     config::Config,
     row::{Cause, Failure, Fault, Row, RowId, Source, Time},
 };
+
+/// Of all of a row's own headers together. Servers refuse a request with much more.
+const MOST_HEADER_BYTES: usize = 12 * 1024;
+const MOST_HEADERS: usize = 64;
+const LONGEST_OWN_ID: usize = 255;
+
+pub type Headers = Vec<(String, String)>;
 
 /// Named texts, in the order of their names.
 pub type Fields<'a> = Vec<(Cow<'a, str>, String)>;
@@ -22,6 +30,8 @@ pub struct Content<'a> {
     pub data: Fields<'a>,
     /// What the device shows by itself. Empty for a data-only message.
     pub notification: Fields<'a>,
+    /// FCM's nested fields, such as `android` and `apns`.
+    pub platforms: Map<String, Value>,
 }
 
 pub struct Composer {
@@ -47,20 +57,17 @@ impl Composer {
         })
     }
 
-    /// Checks that the load query's columns are enough to make messages from.
-    pub fn check_columns(&self, columns: &[String]) -> anyhow::Result<()> {
-        match &self.templates {
-            Some(templates) => templates.check_columns(columns),
-            None => {
-                let has_payload = columns.iter().any(|name| name == "payload");
-                ensure!(has_payload, "message.load selects no `payload`; add that column, or set message.templates");
-                Ok(())
-            }
-        }
+    pub fn has_templates(&self) -> bool {
+        self.templates.is_some()
     }
 
-    pub fn check_fields(&self, destination: &str, is_reserved: impl Fn(&str) -> bool) -> anyhow::Result<()> {
-        self.templates.as_ref().map_or(Ok(()), |templates| templates.check_fields(destination, is_reserved))
+    /// Checks that the load query selects what the templates use.
+    pub fn check_columns(&self, columns: &[String]) -> anyhow::Result<()> {
+        self.templates.as_ref().map_or(Ok(()), |templates| templates.check_columns(columns))
+    }
+
+    pub fn check_templates(&self, check: impl Fn(Content<'_>) -> Result<(), String>) -> anyhow::Result<()> {
+        self.templates.as_ref().map_or(Ok(()), |templates| templates.check_each(check))
     }
 
     pub fn message<'a>(&'a self, row: &'a Row, source: &'a Source, now: Time, expires_at: Option<Time>) -> Message<'a> {
@@ -82,22 +89,59 @@ pub struct Message<'a> {
 
 impl<'a> Message<'a> {
     /// The same in every attempt, so that a receiver can drop a duplicate.
-    pub fn id(&self) -> String {
+    pub fn id(&self) -> Result<String, Failure> {
         self.format_id(self.composer.unique_ids.unwrap_or(true))
     }
 
     /// The id for a device. An app may look a row of the application's own table up by it.
-    pub fn id_for_app(&self) -> String {
+    pub fn id_for_app(&self) -> Result<String, Failure> {
         self.format_id(self.composer.unique_ids.unwrap_or(self.composer.is_own_table))
     }
 
     /// TRUNCATE, and a failover that loses commits, hand a row's number out again. They do not turn the clock back.
-    fn format_id(&self, is_unique: bool) -> String {
+    fn format_id(&self, is_unique: bool) -> Result<String, Failure> {
+        match self.source.text("message_id")?.filter(|id| !id.is_empty()) {
+            Some(id) if id.len() > LONGEST_OWN_ID => {
+                return Err(bad_message(format!("`message_id` has {} bytes, and may have {LONGEST_OWN_ID}", id.len())));
+            }
+            Some(id) => return Ok(id.to_owned()),
+            None => {}
+        }
         let (prefix, id) = (&self.composer.id_prefix, &self.row.id);
-        match self.row.stored_created_at.filter(|_| is_unique && matches!(id, RowId::Integer(_))) {
+        Ok(match self.row.stored_created_at.filter(|_| is_unique && matches!(id, RowId::Integer(_))) {
             Some(created_at) => format!("{prefix}{id}-{}", created_at.and_utc().timestamp_micros()),
             None => format!("{prefix}{id}"),
+        })
+    }
+
+    /// What a broker partitions by: the load query's `key`, or else the row's ordering key.
+    pub fn key(&self) -> Option<&'a [u8]> {
+        self.source.bytes("key").or_else(|| Some(&self.row.ordering_key.as_ref()?.0))
+    }
+
+    pub fn content_type(&self) -> Result<Option<&'a str>, Failure> {
+        Ok(self.source.text("content_type")?.map(str::trim).filter(|text| !text.is_empty()))
+    }
+
+    /// The row's own. A number or a boolean counts as its text, and a null as no header.
+    pub fn headers(&self) -> Result<Headers, Failure> {
+        let mut headers = Headers::new();
+        for (name, value) in json_object(self.source, "headers")?.unwrap_or_default() {
+            match value {
+                Value::Null => {}
+                Value::Array(_) | Value::Object(_) => {
+                    return Err(bad_message(format!("the header {:?} must be a text", shortened(&name))));
+                }
+                scalar => headers.push((name, into_text(scalar))),
+            }
         }
+        let (count, size) = (headers.len(), headers.iter().map(|(name, text)| name.len() + text.len()).sum::<usize>());
+        if count > MOST_HEADERS || size > MOST_HEADER_BYTES {
+            return Err(bad_message(format!(
+                "`headers` has {count} headers of {size} bytes, and may have {MOST_HEADERS} of {MOST_HEADER_BYTES}"
+            )));
+        }
+        Ok(headers)
     }
 
     /// The kind's template, rendered. With no templates, the members of the JSON object in `payload`.
@@ -105,14 +149,10 @@ impl<'a> Message<'a> {
         if let Some(templates) = &self.composer.templates {
             return templates.render(self.source);
         }
-        let members: serde_json::Map<_, _> =
+        let members: Map<_, _> =
             serde_json::from_slice(self.payload()?).map_err(|error| not_json("payload", "a JSON object", &error))?;
-        let text = |value| match value {
-            serde_json::Value::String(text) => text,
-            other => other.to_string(),
-        };
         Ok(Content {
-            data: members.into_iter().map(|(name, value)| (name.into(), text(value))).collect(),
+            data: members.into_iter().map(|(name, value)| (name.into(), into_text(value))).collect(),
             ..Content::default()
         })
     }
@@ -123,11 +163,32 @@ impl<'a> Message<'a> {
             return Ok(self.payload()?.to_vec());
         }
         let members = self.content()?.data.into_iter().map(|(name, text)| (name.into_owned(), text.into()));
-        Ok(serde_json::Value::Object(members.collect()).to_string().into_bytes())
+        Ok(Value::Object(members.collect()).to_string().into_bytes())
     }
 
     fn payload(&self) -> Result<&'a [u8], Failure> {
         self.source.bytes("payload").ok_or_else(|| bad_message("`payload` is NULL"))
+    }
+}
+
+/// `None` for a column that is absent, NULL, empty or a JSON null.
+pub fn json_object(source: &Source, column: &str) -> Result<Option<Map<String, Value>>, Failure> {
+    // PHP writes an empty map as a list.
+    let Some(json) = source.bytes(column).filter(|json| !matches!(json.trim_ascii(), b"" | b"[]")) else {
+        return Ok(None);
+    };
+    serde_json::from_slice(json).map_err(|error| not_json(column, "a JSON object", &error))
+}
+
+/// A name from a row, for an error.
+pub fn shortened(name: &str) -> String {
+    format!("{name:.60}")
+}
+
+fn into_text(value: Value) -> String {
+    match value {
+        Value::String(text) => text,
+        other => other.to_string(),
     }
 }
 

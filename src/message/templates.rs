@@ -1,6 +1,4 @@
-//! The templates file: for each kind of message, the texts of its fields.
-//!
-//! Only the file's texts are templates. A value from the database is never parsed as one.
+//! The templates file: for each kind of message, its fields.
 
 use std::{
     collections::{BTreeMap, HashMap},
@@ -8,10 +6,15 @@ use std::{
 };
 
 use anyhow::{Context, bail, ensure};
-use minijinja::{AutoEscape, Environment, ErrorKind, UndefinedBehavior, Value, value::Object};
+use minijinja::Value;
 use serde::Deserialize;
+use serde_json::Value as Json;
 
-use super::{Content, Fields, bad_message, not_json};
+use super::{
+    Content, Fields, bad_message,
+    jinja::{Jinja, Text, Variables, from_json},
+    not_json,
+};
 use crate::{
     config::{self, read_toml},
     row::{Cause, Failure, Fault, Source},
@@ -24,7 +27,7 @@ struct KindInFile {
     #[serde(default)]
     notification: BTreeMap<NotificationField, String>,
     #[serde(flatten)]
-    data: BTreeMap<String, toml::Value>,
+    others: BTreeMap<String, toml::Value>,
 }
 
 #[derive(Deserialize, PartialEq, Eq, PartialOrd, Ord)]
@@ -37,7 +40,7 @@ enum NotificationField {
 
 pub(super) struct Templates {
     file: String,
-    environment: Environment<'static>,
+    jinja: Jinja,
     kinds: HashMap<String, Kind>,
     json_columns: Vec<String>,
 }
@@ -47,6 +50,7 @@ struct Kind {
     values: Vec<String>,
     data: Vec<Field>,
     notification: Vec<Field>,
+    platforms: Vec<(String, Node)>,
     /// The variables that its texts use.
     variables: Vec<String>,
 }
@@ -57,80 +61,26 @@ struct Field {
     single_line: bool,
 }
 
-enum Text {
-    Fixed(String),
-    /// The template's name in the environment.
-    Template(String),
+/// A value in a platform's table.
+enum Node {
+    Text(Field),
+    Literal(Json),
+    List(Vec<Node>),
+    Table(Vec<(String, Node)>),
 }
 
 impl Templates {
     pub fn read(path: &Path, config: &config::Message) -> anyhow::Result<Self> {
-        let kinds: BTreeMap<String, KindInFile> = read_toml(path).context("message.templates")?;
-        let mut environment = Environment::new();
-        environment.set_undefined_behavior(UndefinedBehavior::SemiStrict);
-        environment.set_auto_escape_callback(|_| AutoEscape::None);
-        // Debug mode puts the variables' values into errors.
-        environment.set_debug(false);
+        let written: BTreeMap<String, KindInFile> = read_toml(path).context("message.templates")?;
         let file = path.display().to_string();
-        let mut templates =
-            Self { file, environment, kinds: HashMap::new(), json_columns: config.json_columns.clone() };
-        for (name, kind) in kinds {
-            let kind = templates.compile(&name, kind, &config.single_line).with_context(|| templates.file.clone())?;
-            templates.kinds.insert(name, kind);
+        ensure!(!written.is_empty(), "{file} has no templates; add a [KIND] table with its texts");
+        let (mut jinja, mut kinds) = (Jinja::new(), HashMap::new());
+        for (name, kind) in written {
+            let compiler = Compiler { jinja: &mut jinja, single_line: &config.single_line, variables: Vec::new() };
+            let kind = compiler.kind(&name, kind).with_context(|| file.clone())?;
+            kinds.insert(name, kind);
         }
-        ensure!(!templates.kinds.is_empty(), "{} has no templates; add a [KIND] table with its texts", templates.file);
-        Ok(templates)
-    }
-
-    fn compile(&mut self, kind: &str, written: KindInFile, single_line: &[String]) -> anyhow::Result<Kind> {
-        let mut variables = Vec::new();
-        let mut field = |section: &str, name: &str, source: String| {
-            let key = format!("{kind}.{section}{name}");
-            let source = source.replace("\r\n", "\n");
-            let text = if source.contains('{') {
-                self.environment
-                    .add_template_owned(key.clone(), source)
-                    .with_context(|| format!("{key} is not a valid template"))?;
-                let template = self.environment.get_template(&key)?;
-                let used = template.undeclared_variables(false);
-                // Filters and tests are looked up only as a template runs.
-                let trial =
-                    template.render(Value::from_pairs(used.iter().map(|name| (name.as_str(), Value::from("1")))));
-                if let Some(error) = trial.err().filter(names_something_unknown) {
-                    bail!("{key} is not a valid template: {error}");
-                }
-                variables.extend(used);
-                Text::Template(key)
-            } else {
-                Text::Fixed(source)
-            };
-            anyhow::Ok(Field {
-                name: name.to_owned(),
-                text,
-                single_line: single_line.iter().any(|listed| listed == name),
-            })
-        };
-
-        let mut data = Vec::new();
-        for (name, value) in written.data {
-            let toml::Value::String(source) = value else { bail!("{kind}.{name} must be a text; put it in quotes") };
-            data.push(field("", &name, source)?);
-        }
-        let mut notification = Vec::new();
-        for (name, source) in written.notification {
-            let name = match name {
-                NotificationField::Title => "title",
-                NotificationField::Body => "body",
-                NotificationField::Image => "image",
-            };
-            notification.push(field("notification.", name, source)?);
-        }
-        variables.retain(|name| {
-            !written.values.contains(name) && self.environment.globals().all(|(global, _)| global != name)
-        });
-        variables.sort();
-        variables.dedup();
-        Ok(Kind { values: written.values, data, notification, variables })
+        Ok(Self { file, jinja, kinds, json_columns: config.json_columns.clone() })
     }
 
     pub fn check_columns(&self, columns: &[String]) -> anyhow::Result<()> {
@@ -156,10 +106,15 @@ impl Templates {
         Ok(())
     }
 
-    pub fn check_fields(&self, destination: &str, is_reserved: impl Fn(&str) -> bool) -> anyhow::Result<()> {
-        for (kind, Kind { data, .. }) in &self.kinds {
-            if let Some(Field { name, .. }) = data.iter().find(|field| is_reserved(&field.name)) {
-                bail!("{}: {kind}.{name}: that name is reserved for {destination}; choose another", self.file);
+    /// `check` gets each kind without the texts that depend on a row. Its error starts with the field's name.
+    pub fn check_each(&self, check: impl Fn(Content<'_>) -> Result<(), String>) -> anyhow::Result<()> {
+        let fixed_text = |field: &Field| match &field.text {
+            Text::Fixed(text) => Ok(Some(text.clone())),
+            Text::Template(_) => Ok(None),
+        };
+        for (name, kind) in &self.kinds {
+            if let Err(problem) = check(kind.content(&fixed_text)?) {
+                bail!("{}: {name}.{problem}", self.file);
             }
         }
         Ok(())
@@ -172,9 +127,10 @@ impl Templates {
                 .because(Fault::Configuration, format!("add a template for {name:?} to message.templates, and restart"))
         })?;
         let variables = Value::from_object(self.variables(kind, source)?);
-        Ok(Content {
-            data: self.fields(&kind.data, &variables)?,
-            notification: self.fields(&kind.notification, &variables)?,
+        kind.content(&|field| {
+            let text = self.jinja.render(&field.text, &variables)?;
+            let has_breaks = field.single_line && text.contains(['\r', '\n']);
+            Ok(Some(if has_breaks { text.replace("\r\n", " ").replace(['\r', '\n'], " ") } else { text }))
         })
     }
 
@@ -204,59 +160,92 @@ impl Templates {
         }
         Ok(Variables(variables))
     }
+}
 
-    fn fields<'a>(&self, fields: &'a [Field], variables: &Value) -> Result<Fields<'a>, Failure> {
-        let render = |field: &'a Field| {
-            let text = match &field.text {
-                Text::Fixed(text) => text.clone(),
-                Text::Template(key) => {
-                    let rendered = self.environment.get_template(key).and_then(|template| template.render(variables));
-                    rendered.map_err(|error| {
-                        let failure = bad_message(format!("template {key} failed: {}", error.kind()));
-                        if names_something_unknown(&error) { failure.blame(Fault::Configuration) } else { failure }
-                    })?
-                }
-            };
-            let has_breaks = field.single_line && text.contains(['\r', '\n']);
-            let text = if has_breaks { text.replace("\r\n", " ").replace(['\r', '\n'], " ") } else { text };
-            Ok((field.name.as_str().into(), text))
+/// Gives a field's text, or `None` if that is not known yet.
+type TextOf<'a> = dyn Fn(&Field) -> Result<Option<String>, Failure> + 'a;
+
+impl Kind {
+    fn content<'a>(&'a self, text_of: &TextOf<'_>) -> Result<Content<'a>, Failure> {
+        let fields = |fields: &'a [Field]| -> Result<Fields<'a>, Failure> {
+            fields.iter().map(|field| Ok((field.name.as_str().into(), text_of(field)?.unwrap_or_default()))).collect()
         };
-        fields.iter().map(render).collect()
+        Ok(Content {
+            data: fields(&self.data)?,
+            notification: fields(&self.notification)?,
+            platforms: json_object(&self.platforms, text_of)?,
+        })
     }
 }
 
-/// Such an error is the template's, whatever the row holds.
-fn names_something_unknown(error: &minijinja::Error) -> bool {
-    matches!(error.kind(), ErrorKind::UnknownFilter | ErrorKind::UnknownTest | ErrorKind::UnknownMethod)
+impl Node {
+    fn json(&self, text_of: &TextOf<'_>) -> Result<Json, Failure> {
+        Ok(match self {
+            Self::Text(field) => text_of(field)?.into(),
+            Self::Literal(value) => value.clone(),
+            Self::List(items) => items.iter().map(|item| item.json(text_of)).collect::<Result<_, _>>()?,
+            Self::Table(members) => json_object(members, text_of)?.into(),
+        })
+    }
 }
 
-/// A JSON null is undefined, as a NULL column is.
-fn from_json(json: serde_json::Value) -> Value {
-    match json {
-        serde_json::Value::Null => Value::UNDEFINED,
-        serde_json::Value::Array(items) => items.into_iter().map(from_json).collect(),
-        serde_json::Value::Object(members) => {
-            Value::from_pairs(members.into_iter().map(|(name, value)| (name, from_json(value))))
+fn json_object(members: &[(String, Node)], text_of: &TextOf<'_>) -> Result<serde_json::Map<String, Json>, Failure> {
+    members.iter().map(|(name, node)| Ok((name.clone(), node.json(text_of)?))).collect()
+}
+
+/// Compiles one kind.
+struct Compiler<'a> {
+    jinja: &'a mut Jinja,
+    single_line: &'a [String],
+    variables: Vec<String>,
+}
+
+impl Compiler<'_> {
+    fn kind(mut self, kind: &str, written: KindInFile) -> anyhow::Result<Kind> {
+        let (mut data, mut notification, mut platforms) = (Vec::new(), Vec::new(), Vec::new());
+        for (name, value) in written.others {
+            let key = format!("{kind}.{name}");
+            match value {
+                toml::Value::String(source) => data.push(self.field(key, &name, &source)?),
+                toml::Value::Table(_) => platforms.push((name.clone(), self.node(key, &name, value)?)),
+                _ => bail!("{key} must be a text; put it in quotes"),
+            }
         }
-        serde_json::Value::String(text) => text.into(),
-        serde_json::Value::Bool(flag) => flag.into(),
-        // A number that would print otherwise than it was written, such as 15.50, stays text.
-        serde_json::Value::Number(number) => {
-            let value = number.as_i64().map(Value::from).or_else(|| number.as_f64().map(Value::from));
-            value.filter(|value| value.to_string() == number.as_str()).unwrap_or_else(|| number.as_str().into())
+        for (name, source) in written.notification {
+            let name = match name {
+                NotificationField::Title => "title",
+                NotificationField::Body => "body",
+                NotificationField::Image => "image",
+            };
+            notification.push(self.field(format!("{kind}.notification.{name}"), name, &source)?);
         }
-    }
-}
-
-#[derive(Debug)]
-struct Variables(Vec<(String, Value)>);
-
-impl Object for Variables {
-    fn get_value(self: &std::sync::Arc<Self>, key: &Value) -> Option<Value> {
-        self.get_value_by_str(key.as_str()?)
+        let mut variables = self.variables;
+        variables.retain(|name| !written.values.contains(name));
+        variables.sort();
+        variables.dedup();
+        Ok(Kind { values: written.values, data, notification, platforms, variables })
     }
 
-    fn get_value_by_str(self: &std::sync::Arc<Self>, key: &str) -> Option<Value> {
-        self.0.iter().find(|(name, _)| name == key).map(|(_, value)| value.clone())
+    fn field(&mut self, key: String, name: &str, source: &str) -> anyhow::Result<Field> {
+        let single_line = self.single_line.iter().any(|listed| listed == name);
+        Ok(Field { name: name.to_owned(), text: self.jinja.compile(key, source, &mut self.variables)?, single_line })
+    }
+
+    fn node(&mut self, key: String, name: &str, value: toml::Value) -> anyhow::Result<Node> {
+        Ok(match value {
+            toml::Value::String(source) => Node::Text(self.field(key, name, &source)?),
+            toml::Value::Datetime(time) => Node::Literal(time.to_string().into()),
+            toml::Value::Array(items) => {
+                let item = |(place, item)| self.node(format!("{key}[{place}]"), name, item);
+                Node::List(items.into_iter().enumerate().map(item).collect::<Result<_, _>>()?)
+            }
+            toml::Value::Table(members) => {
+                let member = |(name, value): (String, _)| {
+                    self.node(format!("{key}.{name}"), &name, value).map(|node| (name, node))
+                };
+                Node::Table(members.into_iter().map(member).collect::<Result<_, _>>()?)
+            }
+            number_or_flag => Node::Literal(serde_json::to_value(number_or_flag)?),
+        })
     }
 }

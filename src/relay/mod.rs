@@ -7,6 +7,7 @@ use std::{sync::Arc, time::Duration};
 
 use anyhow::Context as _;
 use backon::{ConstantBuilder, Retryable};
+use futures_util::future::join_all;
 use tokio::{
     signal::unix::{SignalKind, signal},
     sync::mpsc,
@@ -47,16 +48,17 @@ impl Parts {
         composer: Composer,
         destinations: Vec<(String, Arc<dyn Destination>)>,
     ) -> anyhow::Result<Self> {
-        for (name, destination) in &destinations {
-            composer.check_fields(name, |field| destination.refuses_field(field, config.acks.is_some()))?;
+        for (_, destination) in &destinations {
+            composer.check_templates(|template| destination.check_template(template, config.acks.is_some()))?;
         }
         Ok(Self { composer, destinations })
     }
 
     /// Checks that the load query selects what the templates and the destinations need.
     pub fn check_columns(&self, store: &Store) -> anyhow::Result<()> {
-        self.composer.check_columns(store.source_columns())?;
-        self.destinations.iter().try_for_each(|(_, destination)| destination.check_columns(store.source_columns()))
+        let (columns, has_templates) = (store.source_columns(), self.composer.has_templates());
+        self.composer.check_columns(columns)?;
+        self.destinations.iter().try_for_each(|(_, destination)| destination.check_columns(columns, has_templates))
     }
 }
 
@@ -111,6 +113,7 @@ struct Drain {
     /// The settler, and the two tasks that take receipts.
     writers: TaskTracker,
     no_more_results: CancellationToken,
+    destinations: Vec<Arc<dyn Destination>>,
 }
 
 impl Drain {
@@ -121,7 +124,7 @@ impl Drain {
         }
         self.no_more_results.cancel();
         self.writers.close();
-        self.writers.wait().await;
+        tokio::join!(self.writers.wait(), join_all(self.destinations.iter().map(|destination| destination.close())));
     }
 }
 
@@ -138,7 +141,8 @@ async fn start(
     let metrics = &health.metrics;
 
     let (claims, attempts, writers, no_more_results) = Default::default();
-    let drain = Drain { claims, attempts, writers, no_more_results };
+    let destinations = parts.destinations.iter().map(|(_, destination)| destination.clone()).collect();
+    let drain = Drain { claims, attempts, writers, no_more_results, destinations };
     if let Some((acks, notary)) = config.acks.as_ref().zip(parts.composer.notary.clone()) {
         let (listener, recorder) = acks::start(acks, notary, store.clone(), metrics, stopping.clone())?;
         tasks.spawn("the receipt listener", drain.writers.track_future(listener));

@@ -115,7 +115,7 @@ pub enum Fault {
     Overload,
     /// As `Unknown`, and if it is the row's then its token is dead.
     SuspectToken,
-    /// The key or the token is for another project, and too few tokens were accepted to trust the key.
+    /// The token is refused as foreign or malformed, and too few others were accepted to trust the set-up.
     SuspectKey,
 }
 
@@ -136,5 +136,18 @@ impl Failure {
 
     pub fn blame(self, fault: Fault) -> Self {
         Self { fault, ..self }
+    }
+
+    /// Of the failures of one row's devices, takes out the one that gives up least: no retry is spent while a device
+    /// has had no fair try, and the row does not end while one may still accept it. It gets the longest Retry-After.
+    pub fn take_deciding(failures: &mut Vec<Self>) -> Option<Self> {
+        let retry_after = failures.iter().filter_map(|failure| failure.retry_after).max();
+        let place = (0..failures.len()).max_by_key(|place| match failures[*place].fault {
+            Fault::Permanent | Fault::DeadToken => 0,
+            Fault::Row => 1,
+            Fault::Nobody => 2,
+            _ => 3,
+        })?;
+        Some(failures.swap_remove(place).retry_after(retry_after))
     }
 }

@@ -2,7 +2,7 @@
 
 use std::{collections::HashMap, time::Duration};
 
-use super::{Cause, Failure, Fault, Row, RowState, Status, Time, between};
+use super::{AcceptedDevices, Cause, Failure, Fault, Row, RowState, Status, Time, between};
 
 /// Follows the code in `last_error` once the quick retries are used up.
 pub const SLOW_LANE_MARK: &str = " (slow lane)";
@@ -77,16 +77,19 @@ pub struct Change {
     /// `None` leaves the column, and so its index, alone.
     pub next_retry_at: Option<Time>,
     pub last_error: Option<String>,
+    pub accepted: AcceptedDevices,
 }
 
 impl Change {
     pub fn ended(row: &Row, status: Status, last_error: Option<String>) -> Self {
-        Self { status, retry_count: row.retry_count, next_retry_at: None, last_error }
+        // A replay of a cancelled row must still know them.
+        let accepted = if status == Status::Sent { AcceptedDevices::default() } else { row.accepted.clone() };
+        Self { status, retry_count: row.retry_count, next_retry_at: None, last_error, accepted }
     }
 
     /// Stays PENDING and spends no retry.
     pub fn waiting(row: &Row, until: Option<Time>, last_error: Option<String>) -> Self {
-        Self { status: Status::Pending, retry_count: row.retry_count, next_retry_at: until, last_error }
+        Self { next_retry_at: until, ..Self::ended(row, Status::Pending, last_error) }
     }
 }
 
@@ -130,16 +133,21 @@ impl Settlement {
             None if row.state == RowState::Leased => "; the last try's outcome is unknown".to_owned(),
             None => String::new(),
         };
-        let last_error = format!("{}: the TTL ended{last}", Cause::Expired);
-        Self {
-            disposition: Disposition::Expired,
-            cause: Some(Cause::Expired),
-            change: Change::ended(row, Status::Expired, Some(last_error)),
-        }
+        Self::given_up(row, Status::Expired, Cause::Expired, format!("{}: the TTL ended{last}", Cause::Expired))
+    }
+
+    /// The row is SENT all the same if one of its devices has accepted it.
+    fn given_up(row: &Row, status: Status, cause: Cause, last_error: String) -> Self {
+        let (status, disposition) = match status {
+            _ if !row.accepted.is_empty() => (Status::Sent, Disposition::Sent),
+            Status::Expired => (status, Disposition::Expired),
+            _ => (status, Disposition::Failed),
+        };
+        Self { disposition, cause: Some(cause), change: Change::ended(row, status, Some(last_error)) }
     }
 }
 
-/// `row` is as it was before its claim, and `jitter` is uniform in `0.0..=1.0`.
+/// `row` is as it was before its claim, but for the devices that have accepted it. `jitter` is uniform in `0.0..=1.0`.
 pub fn after_attempt(row: &Row, outcome: &Outcome, policy: &Policy, now: Time, jitter: f64) -> Settlement {
     let Err(failure) = outcome else {
         return Settlement {
@@ -153,7 +161,7 @@ pub fn after_attempt(row: &Row, outcome: &Outcome, policy: &Policy, now: Time, j
     let asked_wait = failure.retry_after.unwrap_or_default();
 
     let settle = |disposition, change| Settlement { disposition, cause: Some(failure.cause), change };
-    let fail = || settle(Disposition::Failed, Change::ended(row, Status::Failed, Some(failure.to_string())));
+    let fail = || Settlement::given_up(row, Status::Failed, failure.cause, failure.to_string());
     let wait = |until: Time, retries_spent: usize| {
         let slow = policy.slow_lane.is_some() && retries_spent > policy.backoff.len();
         let mark = if slow { SLOW_LANE_MARK } else { "" };
@@ -185,7 +193,7 @@ pub fn after_attempt(row: &Row, outcome: &Outcome, policy: &Policy, now: Time, j
             if planned >= expiry {
                 let last_error =
                     format!("{}: the next try would be past the TTL; before that: {failure}", Cause::Expired);
-                return settle(Disposition::Expired, Change::ended(row, Status::Expired, Some(last_error)));
+                return Settlement::given_up(row, Status::Expired, failure.cause, last_error);
             }
             let jittered = now + step.mul_f64(1.0 + JITTER * (2.0 * jitter - 1.0)).max(asked_wait);
             let due = jittered.min(planned.max(expiry - EXPIRY_MARGIN));

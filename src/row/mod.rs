@@ -1,5 +1,6 @@
 //! An outbox row and its life, as pure functions with no I/O.
 
+mod devices;
 mod due;
 mod failure;
 mod life;
@@ -11,6 +12,7 @@ use std::{fmt, time::Duration};
 use chrono::{DateTime, NaiveDateTime, Utc};
 
 pub use self::{
+    devices::{ACCEPTED_MARK, AcceptedDevices, MOST_DEVICES},
     due::{Rules, Verdict},
     failure::{Cause, Failure, Fault},
     life::{Change, Disposition, Outcome, Policies, Policy, SLOW_LANE_MARK, Settlement, after_attempt},
@@ -126,6 +128,8 @@ pub struct Row {
     pub retry_count: u32,
     /// `None` also for a blank one.
     pub last_error: Option<String>,
+    /// Of a row with several devices, while others are still to accept it.
+    pub accepted: AcceptedDevices,
     /// `None` is due at once.
     pub next_retry_at: Option<Time>,
     pub created_at: Time,
@@ -147,6 +151,7 @@ impl Row {
             state: RowState::New,
             retry_count: 0,
             last_error: None,
+            accepted: AcceptedDevices::default(),
             next_retry_at: None,
             created_at,
             stored_created_at: Some(created_at.naive_utc()),

@@ -11,6 +11,9 @@ pub enum Error {
     /// The server is away, or too busy. Waiting helps.
     #[error("MySQL is unavailable: {0}")]
     Unavailable(String),
+    /// Another session has held a lock for too long. Waiting helps.
+    #[error("MySQL is unavailable: {0}")]
+    Locked(String),
     /// Waiting helps once the address has moved to the new primary.
     #[error("MySQL is read-only; database.url must lead to the primary")]
     ReadOnly,
@@ -38,7 +41,10 @@ pub enum Error {
 
 impl Error {
     pub fn is_temporary(&self) -> bool {
-        matches!(self, Self::Unavailable(_) | Self::ReadOnly | Self::Replica { .. } | Self::StreamEnded(_))
+        matches!(
+            self,
+            Self::Unavailable(_) | Self::Locked(_) | Self::ReadOnly | Self::Replica { .. } | Self::StreamEnded(_)
+        )
     }
 
     /// The server's text may quote a row's values.
@@ -64,10 +70,11 @@ impl From<mysql_async::Error> for Error {
             Server(error) => match error.code {
                 // Under read_only, in a read-only transaction, under innodb_read_only, in a read-only schema.
                 1290 | 1792 | 1836 | 1874 | 3989 => Self::ReadOnly,
-                // Out of connections, shutting down, network trouble, a lock wait or a deadlock, killed, idle too long.
-                1040 | 1053 | 1152 | 1156..=1161 | 1203 | 1205 | 1213 | 1226 | 1317 | 1927 | 3169 | 4031 => {
+                // Out of connections, shutting down, network trouble, a deadlock, killed, idle too long.
+                1040 | 1053 | 1152 | 1156..=1161 | 1203 | 1213 | 1226 | 1317 | 1927 | 3169 | 4031 => {
                     Self::Unavailable(error.message)
                 }
+                1205 => Self::Locked(error.message),
                 // Out of memory, threads or undo slots, or offline.
                 1037 | 1041 | 1135 | 1637 | 3032 | 3168 => Self::Unavailable(error.message),
                 // A cluster's node that is not ready, rolls back, or cannot catch up with its group.

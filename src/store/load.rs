@@ -13,12 +13,13 @@ use super::{
 };
 use crate::{
     config::Config,
-    row::{Cause, Failure, Fault, RowId, Source},
+    row::{AcceptedDevices, Cause, Failure, Fault, MOST_DEVICES, RowId, Source},
 };
 
 const IDS: &str = ":ids";
 
-pub type Loaded<T = Source> = HashMap<RowId, std::result::Result<T, Failure>>;
+/// For each id, what the query returned for it: one row or more.
+pub type Loaded<T = Vec<Source>> = HashMap<RowId, std::result::Result<T, Failure>>;
 
 pub(super) struct Statements {
     load: String,
@@ -38,11 +39,13 @@ impl Statements {
     pub async fn prepare(session: &mut Session, table: &Table, config: &Config) -> Result<Self> {
         let load = match &config.message.load {
             Some(load) => load.trim().trim_end_matches(';').to_owned(),
-            None => {
-                let own_columns =
-                    if config.outbox.is_own_table() { ", kind, recipient, recipient AS token" } else { "" };
-                format!("SELECT {0} AS id, payload{own_columns} FROM {1} WHERE {0} IN ({IDS})", table.id, table.by_id())
-            }
+            // The join gives NULL headers to a table of version 1, and the table's own from the moment it is migrated.
+            None if config.outbox.is_own_table() => format!(
+                "SELECT id, payload, kind, recipient, recipient AS token, headers \
+                 FROM {} NATURAL LEFT JOIN (SELECT NULL AS headers) relay_version_1 WHERE id IN ({IDS})",
+                table.by_id()
+            ),
+            None => format!("SELECT {0} AS id, payload FROM {1} WHERE {0} IN ({IDS})", table.id, table.by_id()),
         };
         if !load.contains(IDS) {
             return Err(Error::Unfit(format!(
@@ -83,6 +86,12 @@ fn column_names(columns: &[mysql_async::Column]) -> Arc<[String]> {
     columns.iter().map(|column| column.name_str().into_owned()).collect()
 }
 
+fn too_many_rows(most: usize) -> Failure {
+    let fix = if most < MOST_DEVICES { "widen last_error to 500 characters" } else { "select only the newest tokens" };
+    Cause::LoadFailed
+        .because(Fault::Configuration, format!("message.load returned over {most} rows for this id; {fix}"))
+}
+
 impl ClearToken {
     fn parse(sql: &str, columns: &[String]) -> Result<Self> {
         let unfit = |problem: &str| Error::Unfit(format!("fcm.clear_token {problem}"));
@@ -108,36 +117,42 @@ impl Store {
 
     /// A row for which the query returns nothing has no entry.
     pub async fn load(&self, ids: &[RowId]) -> Result<Loaded> {
-        self.load_with(ids, Ok).await
+        self.load_with(ids, |earlier: Option<Vec<_>>, source| {
+            let mut sources = earlier.unwrap_or_default();
+            sources.push(source);
+            Ok(sources)
+        })
+        .await
     }
 
-    /// `admit` gets each row as it arrives, so one that it turns away is never in memory with the others.
-    pub async fn load_with<T: Send>(
+    /// `admit` gets each row as it arrives, so one that it turns away is never in memory with the others. It also gets
+    /// what it made of the earlier rows with that id.
+    pub async fn load_with<T: AsRef<[Source]> + Send>(
         &self,
         ids: &[RowId],
-        mut admit: impl FnMut(Source) -> std::result::Result<T, Failure> + Send,
+        mut admit: impl FnMut(Option<T>, Source) -> std::result::Result<T, Failure> + Send,
     ) -> Result<Loaded<T>> {
-        let (id_type, max_bytes) = (self.table().id_type, self.statements.max_bytes);
-        let mut loaded = Loaded::with_capacity(ids.len());
+        let (table, max_bytes) = (self.table(), self.statements.max_bytes);
+        let most_rows = AcceptedDevices::capacity(table.last_error_length);
+        let mut loaded = Loaded::<T>::with_capacity(ids.len());
         // With `SELECT *`, an altered table has other columns than it had at the start.
         let mut names = None;
         let add = |row: mysql_async::Row| {
             let columns = names.get_or_insert_with(|| column_names(row.columns_ref())).clone();
             let mut cells = Cells::from(row);
             let source = Source { values: columns.iter().map(|_| cells.bytes()).collect(), columns };
-            let Some(id) = source.bytes("id").and_then(|id| id_type.read(id.to_vec())) else { return };
-            let size = source.size();
-            let entry = if loaded.contains_key(&id) {
-                Err(Cause::LoadFailed.because(
-                    Fault::Configuration,
-                    "message.load returned several rows for this id; it must return one",
-                ))
-            } else if size > max_bytes {
-                let detail = format!("the row's values have {size} bytes, and message.max_bytes is {max_bytes}");
-                Err(Cause::BadMessage.because(Fault::Permanent, detail))
-            } else {
-                admit(source)
-            };
+            let Some(id) = source.bytes("id").and_then(|id| table.id_type.read(id.to_vec())) else { return };
+            let entry = loaded.remove(&id).transpose().and_then(|earlier| {
+                let size = source.size();
+                if earlier.as_ref().is_some_and(|earlier| earlier.as_ref().len() >= most_rows) {
+                    Err(too_many_rows(most_rows))
+                } else if size > max_bytes {
+                    let detail = format!("the row's values have {size} bytes, and message.max_bytes is {max_bytes}");
+                    Err(Cause::BadMessage.because(Fault::Permanent, detail))
+                } else {
+                    admit(earlier, source)
+                }
+            });
             loaded.insert(id, entry);
         };
         self.pool

@@ -1,40 +1,51 @@
 //! Creates the relay's own tables, and brings them up to date.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
+
+use backon::{ConstantBuilder, Retryable};
 
 use super::{
     Error, Pool, Result,
+    pool::Session,
     schema::Schema,
     sql::{identifier, literal},
 };
 
 const HISTORY: &str = "outbox_relay_migrations";
+/// An ALTER waits for the table's open transactions, and meanwhile every writer waits for the ALTER.
+const BRIEF_LOCK_WAIT: &str = "SET lock_wait_timeout = 1";
 const LOCK_WAIT_SECONDS: u32 = 300;
 
 /// The steps that make one table, oldest first. A released step never changes.
 pub struct Migrations {
     /// The table's name in the files.
     name: &'static str,
-    /// Tells the table from an application's of the same name.
-    telltale_column: &'static str,
     if_taken: &'static str,
-    /// One statement each, and safe to repeat: MySQL cannot roll back DDL if the step is not recorded.
-    steps: &'static [&'static str],
+    steps: &'static [Step],
+}
+
+struct Step {
+    /// One statement.
+    sql: &'static str,
+    /// A column that it makes. MySQL cannot roll DDL back, so this tells a step that ran and was not recorded. The first
+    /// step's also tells the table from an application's of the same name.
+    column: &'static str,
 }
 
 impl Migrations {
     pub const OUTBOX: Self = Self {
         name: "outbox",
-        telltale_column: "pending_key",
         if_taken: "describe it in [outbox.columns], or set another outbox.table",
-        steps: &[include_str!("../../migrations/outbox/0001_create.sql")],
+        steps: &[
+            Step { sql: include_str!("../../migrations/outbox/0001_create.sql"), column: "pending_key" },
+            Step { sql: include_str!("../../migrations/outbox/0002_add_headers.sql"), column: "headers" },
+        ],
     };
 
     pub const RECEIPTS: Self = Self {
         name: "outbox_receipts",
-        telltale_column: "outbox_table",
         if_taken: "set another acks.table",
-        steps: &[include_str!("../../migrations/receipts/0001_create.sql")],
+        steps: &[Step { sql: include_str!("../../migrations/receipts/0001_create.sql"), column: "outbox_table" }],
     };
 }
 
@@ -44,7 +55,7 @@ impl Pool {
         let explain = |error: Error| {
             error.explain(|error| format!("cannot migrate `{table}`: {error}; migrate needs CREATE, ALTER, INDEX, SELECT and INSERT on the database"))
         };
-        self.apply(migrations, table).await.map_err(explain)
+        patiently(table, || self.apply(migrations, table)).await.map_err(explain)
     }
 
     async fn apply(self: &Arc<Self>, migrations: &Migrations, table: &str) -> Result<Vec<usize>> {
@@ -72,12 +83,19 @@ impl Pool {
             )));
         }
 
+        let has = async |session: &mut Session, step: &Step| {
+            Ok::<_, Error>(Schema::read(session, table).await?.column("", step.column).is_ok())
+        };
         let mut applied = Vec::new();
         for (version, step) in (1..).zip(migrations.steps).skip(current) {
-            let step =
-                step.replacen(&format!("EXISTS {} ", migrations.name), &format!("EXISTS {} ", identifier(table)), 1);
-            session.execute(&step).await?;
-            if Schema::read(&mut session, table).await?.column("", migrations.telltale_column).is_err() {
+            if version == 1 || !has(&mut session, step).await? {
+                let rename = |sql: String, word| {
+                    sql.replacen(&format!("{word} {} ", migrations.name), &format!("{word} {} ", identifier(table)), 1)
+                };
+                let sql = ["EXISTS", "ALTER TABLE"].into_iter().fold(step.sql.to_owned(), rename);
+                session.execute(&format!("{BRIEF_LOCK_WAIT}; {sql}")).await?;
+            }
+            if !has(&mut session, &migrations.steps[0]).await? {
                 return Err(Error::Unfit(format!("`{table}` exists and is not the relay's; {}", migrations.if_taken)));
             }
             session
@@ -88,4 +106,17 @@ impl Pool {
         session.execute("DO RELEASE_ALL_LOCKS()").await?;
         Ok(applied)
     }
+}
+
+/// Tries a change of the schema again while open transactions keep it from the table.
+async fn patiently<T, F: Future<Output = Result<T>>>(table: &str, change: impl FnMut() -> F) -> Result<T> {
+    let tries = ConstantBuilder::new().with_delay(Duration::from_secs(2)).with_max_times(100);
+    let changed = change.retry(tries).when(|error| matches!(error, Error::Locked(_)));
+    let changed = changed.notify(|_, _| tracing::warn!(table, "waiting for the table's open transactions to end"));
+    changed.await.map_err(|error| match error {
+        Error::Locked(_) => {
+            Error::Unfit(format!("an open transaction has been using `{table}` for minutes; end it, and try again"))
+        }
+        error => error,
+    })
 }

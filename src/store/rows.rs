@@ -10,7 +10,7 @@ use super::{
     sql::{Cells, id_list},
     table::Table,
 };
-use crate::row::{OrderingKey, Row, RowId, RowState, Status, Time};
+use crate::row::{AcceptedDevices, OrderingKey, Row, RowId, RowState, Status, Time};
 
 const SHORTEST_RANGE: usize = 8;
 
@@ -88,9 +88,11 @@ impl Table {
         let id = self.read_id(cells)?;
         let status = self.read_status(cells);
         let retry_count = cells.number().unwrap_or(0);
-        let last_error = cells.text().filter(|text| text.chars().any(|c| c != ' '));
+        let mut last_error = cells.text();
+        let accepted = last_error.as_mut().map(AcceptedDevices::take_from).unwrap_or_default();
+        let last_error = last_error.filter(|text| text.chars().any(|c| c != ' '));
         let state = RowState::decode(status, retry_count, last_error.as_deref(), &self.hold_mark);
-        Ok(Row { status, state, retry_count, last_error, ..Row::new(id, now) })
+        Ok(Row { status, state, retry_count, last_error, accepted, ..Row::new(id, now) })
     }
 
     pub fn read_id(&self, cells: &mut Cells) -> Result<RowId> {

@@ -1,10 +1,10 @@
 //! How the columns spell each [`RowState`]: once for reading a row, and once for asking the server.
 
 use super::{Store, Walk, sql::literal, table::Table};
-use crate::row::{Cause, RowState, SLOW_LANE_MARK, Status};
+use crate::row::{ACCEPTED_MARK, Cause, RowState, SLOW_LANE_MARK, Status};
 
 impl RowState {
-    /// `last_error` is `None` if it is NULL or blank. `hold_mark` starts it in a row held under today's zone.
+    /// `last_error` is `None` if it is NULL, blank, or only lists devices. `hold_mark` starts it in a row held under today's zone.
     pub fn decode(status: Option<Status>, retry_count: u32, last_error: Option<&str>, hold_mark: &str) -> Self {
         let code = last_error.and_then(|text| text.split(':').next());
         match code {
@@ -34,7 +34,9 @@ impl Table {
     /// The condition that a pending row is in this state. It is never NULL.
     pub fn is_in(&self, state: RowState) -> String {
         let Self { retry_count, last_error, hold_mark, .. } = self;
-        let no_error = format!("IFNULL(CHAR_LENGTH(TRIM({last_error})), 0) = 0");
+        let (mark, length) = (literal(ACCEPTED_MARK), ACCEPTED_MARK.len());
+        let no_error =
+            format!("(IFNULL(CHAR_LENGTH(TRIM({last_error})), 0) = 0 OR LEFT({last_error}, {length}) = {mark})");
         let retries = format!("IFNULL({retry_count}, 0)");
         let code = format!("SUBSTRING_INDEX({last_error}, ':', 1)");
         let has_code = |cause: Cause| format!("{code} <=> '{cause}'");

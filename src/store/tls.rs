@@ -99,6 +99,9 @@ fn handshake_fix(error: &rustls::Error) -> Option<&'static str> {
         InvalidCertificate(Expired | ExpiredContext { .. } | NotValidYet | NotValidYetContext { .. }) => {
             "renew the server's certificate, or check this host's clock"
         }
+        InvalidCertificate(Other(other)) if other.to_string().contains("CaUsedAsEndEntity") => {
+            "the server shows an authority's certificate as its own: make it again with `-addext basicConstraints=CA:FALSE`"
+        }
         InvalidCertificate(_) => "set ssl-ca in database.url to the authority that issued the server's certificate",
         AlertReceived(
             Alert::BadCertificate | Alert::CertificateExpired | Alert::CertificateRequired | Alert::UnknownCA,

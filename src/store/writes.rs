@@ -8,7 +8,7 @@ use super::{
     sql::{id_literal, literal},
     table::Table,
 };
-use crate::row::{Change, Row, RowId, Time};
+use crate::row::{AcceptedDevices, Change, Row, RowId, Time};
 
 /// The server tries a CASE's branches one by one for each row, so its cost grows with the square of this.
 const LONGEST_CASE: usize = 100;
@@ -124,8 +124,8 @@ impl Table {
             self.assign(
                 &self.last_error,
                 group,
-                |write| write.change.last_error.as_deref(),
-                |text| self.error_literal(text),
+                |write| (write.change.last_error.as_deref(), &write.change.accepted),
+                |(text, accepted)| self.error_literal(text, accepted),
             ),
             self.assign(&self.updated_at.name, group, |write| write.updated_at, |stamp| self.updated_at.literal(stamp)),
         ];
@@ -158,10 +158,7 @@ impl Table {
         }
     }
 
-    fn error_literal(&self, last_error: Option<&str>) -> String {
-        last_error.map_or_else(
-            || "NULL".to_owned(),
-            |text| literal(text.chars().take(self.last_error_length).collect::<String>()),
-        )
+    fn error_literal(&self, text: Option<&str>, accepted: &AcceptedDevices) -> String {
+        accepted.append_to(text, self.last_error_length).map_or_else(|| "NULL".to_owned(), literal)
     }
 }

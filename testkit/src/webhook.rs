@@ -5,9 +5,9 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 
-use crate::http::Script;
+use crate::http::{Script, ServerTls};
 use crate::port::ANY_LOOPBACK_PORT;
-use crate::{HttpRequest, HttpServer, Reply, Wait};
+use crate::{HttpRequest, HttpServer, Reply, TestCertificate, Wait};
 
 /// A request to any path, and the reply that it got.
 #[derive(Clone, Debug)]
@@ -47,14 +47,19 @@ impl Deref for FakeWebhook {
 
 impl FakeWebhook {
     pub fn start() -> Self {
-        Self::serve(false)
+        Self::serve(None)
     }
 
     pub fn start_with_tls() -> Self {
-        Self::serve(true)
+        Self::serve(Some(ServerTls::loopback()))
     }
 
-    fn serve(tls: bool) -> Self {
+    /// With `clients`, it wants a client certificate from that one's authority.
+    pub fn start_with_certificate(certificate: &TestCertificate, clients: Option<&TestCertificate>) -> Self {
+        Self::serve(Some(ServerTls::new(certificate, clients)))
+    }
+
+    fn serve(tls: Option<ServerTls>) -> Self {
         let state = Arc::new(Mutex::new(State::default()));
         let shared = state.clone();
         let server = HttpServer::start(ANY_LOOPBACK_PORT, tls, move |http| {

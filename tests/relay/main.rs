@@ -2,6 +2,7 @@
 
 mod acks;
 mod backlog;
+mod certificates;
 mod chaos;
 mod commands;
 mod connections;
@@ -10,7 +11,9 @@ mod cutover;
 mod defaults;
 mod delivery;
 mod demo;
+mod devices;
 mod fcm;
+mod headers;
 mod hold;
 mod life;
 mod locks;
@@ -23,7 +26,9 @@ mod other_tables;
 mod outages;
 mod outbox;
 mod own_table;
+mod platforms;
 mod probes;
+mod proxies;
 mod receivers;
 mod reference;
 mod relays;

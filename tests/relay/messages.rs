@@ -110,8 +110,8 @@ async fn a_message_has_high_priority_and_lives_as_long_as_its_row_has_left() {
     assert_eq!(message["webpush"]["headers"]["Urgency"], "high");
     let android = json!({"priority": "HIGH", "ttl": format!("{ttl}s")});
     assert_eq!(message["android"], android);
-    let apns = json!({"apns-priority": "5", "apns-expiration": expiry.to_string()});
-    assert_eq!(message["apns"]["headers"], apns);
+    let apns = json!({"apns-priority": "5", "apns-push-type": "background", "apns-expiration": expiry.to_string()});
+    assert_eq!(message["apns"], json!({"headers": apns, "payload": {"aps": {"content-available": 1}}}));
 }
 
 #[tokio::test]

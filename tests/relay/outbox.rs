@@ -203,9 +203,9 @@ pub async fn transfers() -> (Outbox, FakeFcm, RelayCommand) {
     let (outbox, fcm) = (Outbox::new().await, FakeFcm::start());
     let config = shipped("config/transfer.toml");
     let text = fs::read_to_string(&config).unwrap();
-    let create = text.lines().find(|line| line.contains("CREATE TABLE")).unwrap();
-    outbox.db.execute(create.trim_start_matches('#')).await;
-    let tokens = "INSERT INTO push_tokens VALUES ('1', 'token-1'), ('2', 'token-2'), ('3', 'token-3')";
+    let (create, _) = text[text.find("CREATE TABLE").unwrap()..].split_once(';').unwrap();
+    outbox.db.execute(&create.replace('#', "")).await;
+    let tokens = "INSERT INTO push_tokens (user_id, token) VALUES ('1', 'token-1'), ('2', 'token-2'), ('3', 'token-3')";
     outbox.db.execute(tokens).await;
     let command = relay().config(config).database(&outbox.db).fcm(&fcm);
     (outbox, fcm, command)

@@ -38,7 +38,7 @@ async fn migrate_is_safe_to_run_twice_and_from_several_places() {
 
     let mut said: Vec<_> = outputs.into_iter().map(|output| output.expect_success().stdout).collect();
     said.sort();
-    assert_eq!(said[0], "outbox: migrated to version 1\n");
+    assert_eq!(said[0], "outbox: migrated to version 2\n");
     assert_eq!(said[1..], ["outbox: up to date\n"; 5]);
 
     outbox.insert("payload = 'kept'").await;
@@ -79,7 +79,7 @@ async fn migrate_refuses_what_it_cannot_do_and_says_why() {
     }
 
     let outbox = Outbox::new().await;
-    outbox.db.execute("UPDATE outbox_relay_migrations SET version = 99").await;
+    outbox.db.execute("UPDATE outbox_relay_migrations SET version = version + 97").await;
     let output = outbox.relay().output(&["migrate"]).await;
     assert!(output.code == Some(1) && output.stderr.contains("newer release"), "{output:?}");
 }

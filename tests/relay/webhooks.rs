@@ -196,6 +196,14 @@ async fn a_bad_webhook_setting_stops_the_start_without_showing_a_secret() {
         (with("url", "ftp://hidden@127.0.0.1/"), "must start with https://"),
         (with("secrets", "[]"), "webhooks.default.secrets is empty"),
         (with("secrets", r#"["hidden"]"#), "`whsec_` and base64"),
+        (with("secrets", r#"["whsec_aGlkZGVu"]"#), "24"),
+        (with("sign", "false"), "sign"),
+        (with("bearer_token", "Bearer hidden"), "without `Bearer`"),
+        (with("bearer_token_file", "no-such-file"), "bearer_token_file"),
+        (with("bearer_token", "hidden").set("webhooks.default.headers.authorization", "hidden"), "twice"),
+        (with("headers.webhook_id", "hidden"), "set by the relay"),
+        (with("headers.transfer_encoding", "hidden"), "would break the request"),
+        (with("headers.x_api_key", r#""hidden\nx: y""#), "line break"),
         (with("secrets", "whsec_hidden"), "expected a list"),
         (outbox.relay().set("dispatch.destination", "other"), "one of default"),
     ];
@@ -203,24 +211,4 @@ async fn a_bad_webhook_setting_stops_the_start_without_showing_a_secret() {
         let error = refusal(&command).await;
         assert!(error.contains(reason) && !error.contains("hidden"), "{error}");
     }
-}
-
-#[tokio::test]
-async fn the_environments_proxy_gets_a_connect_with_its_own_login() {
-    use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
-    let outbox = Outbox::new().await;
-    let proxy = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
-    let url = format!("http://user:hidden@{}", proxy.local_addr().unwrap());
-    let _relay = outbox.relay().env("HTTP_PROXY", url).env("NO_PROXY", "").start().await;
-    let id = outbox.insert("payload = '{}'").await;
-
-    let (mut client, mut head) = (BufReader::new(proxy.accept().await.unwrap().0), String::new());
-    while client.read_line(&mut head).await.unwrap() > 2 {}
-    assert!(head.starts_with(&format!("CONNECT {} ", outbox.hook.address())), "{head}");
-    assert!(head.contains("Basic dXNlcjpoaWRkZW4="), "{head}");
-    client.write_all(b"HTTP/1.1 200 OK\r\n\r\n").await.unwrap();
-    let mut receiver = tokio::net::TcpStream::connect(outbox.hook.address()).await.unwrap();
-    tokio::spawn(async move { tokio::io::copy_bidirectional(&mut client, &mut receiver).await });
-
-    outbox.wait_for_status(id, "SENT").await;
 }

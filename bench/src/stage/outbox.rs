@@ -87,8 +87,9 @@ impl Outbox {
     pub async fn own(server: &Mysql) -> Self {
         let outbox = Self::with_helper_tables(Database::on(server).await, Table::Own).await;
         let tokens = format!(
-            "CREATE TABLE push_tokens (user_id VARCHAR(191) PRIMARY KEY, token VARCHAR(255) NULL);
-             INSERT INTO push_tokens SELECT id, {} FROM {}",
+            "CREATE TABLE push_tokens (id BIGINT AUTO_INCREMENT PRIMARY KEY, user_id VARCHAR(191) NOT NULL,
+                 token VARCHAR(255) NULL, UNIQUE (user_id, token));
+             INSERT INTO push_tokens (user_id, token) SELECT id, {} FROM {}",
             token("id"),
             series(&(1..RECIPIENTS + 1))
         );

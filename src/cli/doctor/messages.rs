@@ -6,7 +6,7 @@ use super::{Findings, findings::Level};
 use crate::{
     cli::{
         output::rows,
-        preview::{Previewer, take_source},
+        preview::{Previewer, take_sources},
     },
     config::Config,
     relay::Parts,
@@ -54,7 +54,7 @@ pub async fn check_rows(store: &Store, config: &Config, parts: &Parts, sample: &
         };
         for row in batch {
             let rendered =
-                take_source(&mut loaded, &row.id).and_then(|source| render(store, config, parts, row, source));
+                take_sources(&mut loaded, &row.id).and_then(|sources| render(store, config, parts, row, &sources));
             if let Err(Failure { cause, detail, .. }) = rendered {
                 problems.entry((cause.code(), detail)).or_insert((cause, &row.id, 0)).2 += 1;
             }
@@ -95,15 +95,15 @@ fn level(cause: Cause) -> Level {
 }
 
 /// With no token, or no destination that could be set up, the template alone can still be tried.
-fn render(store: &Store, config: &Config, parts: &Parts, row: &Row, source: Source) -> Result<(), Failure> {
+fn render(store: &Store, config: &Config, parts: &Parts, row: &Row, sources: &[Source]) -> Result<(), Failure> {
     if !parts.destinations.is_empty() {
-        match (Previewer { config, parts }).of_row(store, row, source.clone()) {
+        match (Previewer { config, parts }).of_row(store, row, sources) {
             Err(failure) if failure.cause == Cause::NoToken => {}
             result => return result.map(drop),
         }
     }
     match config.message.templates {
-        Some(_) => parts.composer.message(row, &source, store.now(), None).content().map(drop),
+        Some(_) => parts.composer.message(row, &sources[0], store.now(), None).content().map(drop),
         None => Ok(()),
     }
 }

@@ -50,8 +50,8 @@ async fn count_expired(store: &Store, time: Time) -> Result<Count> {
         for row in doubtful {
             // One at a time, so that a row which the query fails on hides no other.
             let source = store.load(std::slice::from_ref(&row.id)).await.ok().and_then(|mut all| all.remove(&row.id));
-            let Some(Ok(source)) = source else { continue };
-            count.rows += u64::from(row.has_expired(policies.of(source.kind()).ttl, time));
+            let Some(Ok(sources)) = source else { continue };
+            count.rows += u64::from(row.has_expired(policies.of(sources[0].kind()).ttl, time));
         }
     }
     Ok(count)

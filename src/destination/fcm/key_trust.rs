@@ -1,4 +1,4 @@
-//! Decides whether SENDER_ID_MISMATCH is about the token or about the key.
+//! Decides whether SENDER_ID_MISMATCH, or "invalid token", is about the token or about the relay's set-up.
 //!
 //! A key for the wrong project gets it for every token but its own few, and tokens that are cleared then are lost.
 
@@ -7,7 +7,7 @@ use std::{
     hash::{BuildHasher, RandomState},
 };
 
-use crate::row::{Cause, Fault, Outcome};
+use crate::row::{Fault, Outcome};
 
 const REMEMBERED_TOKENS: usize = 32;
 /// Different tokens that must have been accepted for each one that was not the project's.
@@ -25,7 +25,7 @@ impl KeyTrust {
     pub fn review(&mut self, token: &str, outcome: Outcome) -> Outcome {
         match outcome {
             Ok(()) => self.remember(token, true),
-            Err(failure) if failure.cause == Cause::SenderIdMismatch => {
+            Err(failure) if failure.fault == Fault::SuspectKey => {
                 self.remember(token, false);
                 return Err(if self.is_trusted() { failure.blame(Fault::SuspectToken) } else { failure });
             }
@@ -56,7 +56,7 @@ mod tests {
     use super::*;
     use crate::{
         policy::simulation::{Run, any_magnitude, for_seeds, scenario, simulate, stream},
-        row::Status,
+        row::{Cause, Status},
     };
 
     /// Each row goes to the token of its number in `tokens`.

@@ -3,7 +3,9 @@
 mod body;
 mod key_trust;
 mod oauth;
+mod platforms;
 mod reply;
+mod schema;
 
 use std::{
     path::PathBuf,
@@ -15,15 +17,20 @@ use futures_util::future::BoxFuture;
 use hyper::{body::Bytes, header::AUTHORIZATION};
 use parking_lot::Mutex;
 
-use self::{body::Options, key_trust::KeyTrust, oauth::Credentials};
+use self::{
+    body::{Options, WRITERS_MESSAGE},
+    key_trust::KeyTrust,
+    oauth::Credentials,
+};
 use super::{
     Destination, Request,
-    http::{Authorities, Http, JSON, Protocol, ReplyBody},
+    http::{Http, JSON, Protocol, ReplyBody, Tls},
+    needs_payload,
 };
 use crate::{
     config,
-    message::Message,
-    row::{Failure, Outcome},
+    message::{Content, Message},
+    row::{Failure, Outcome, Source},
 };
 
 pub struct Fcm {
@@ -40,14 +47,14 @@ impl Fcm {
         let key_file = config.credentials_file.clone().or_else(from_environment).context(
             "fcm.credentials_file is not set; set it, or GOOGLE_APPLICATION_CREDENTIALS, to the service account's key file",
         )?;
-        let authorities = Authorities::read(config.ca_file.as_deref()).context("fcm.ca_file")?;
-        let credentials = Credentials::read(&key_file, &authorities, dispatch).context("fcm.credentials_file")?;
+        let tls = Tls::trusting("fcm", config.ca_file.as_deref())?;
+        let credentials = Credentials::read(&key_file, &tls, dispatch).context("fcm.credentials_file")?;
         let url = format!(
             "{}/v1/projects/{}/messages:send",
             config.endpoint.trim().trim_end_matches('/'),
             credentials.project_id
         );
-        let http = Http::new(&url, Protocol::Http2, &authorities, dispatch).context("fcm.endpoint")?;
+        let http = Http::new(&url, Protocol::Http2, &tls, dispatch).context("fcm.endpoint")?;
         Ok(Self {
             http,
             credentials,
@@ -72,17 +79,25 @@ impl Fcm {
 }
 
 impl Destination for Fcm {
-    fn check_columns(&self, columns: &[String]) -> anyhow::Result<()> {
-        let has_target = columns.iter().any(|name| name == "token" || name == "topic");
+    fn check_columns(&self, columns: &[String], has_templates: bool) -> anyhow::Result<()> {
+        let has = |wanted: &str| columns.iter().any(|name| name == wanted);
+        if has(WRITERS_MESSAGE) {
+            return Ok(());
+        }
+        needs_payload(columns, has_templates)?;
         ensure!(
-            has_target,
+            has("token") || has("topic"),
             "message.load selects neither `token` nor `topic`, so FCM has no recipient; add one of them"
         );
         Ok(())
     }
 
-    fn refuses_field(&self, name: &str, has_receipt: bool) -> bool {
-        body::is_reserved(name, has_receipt)
+    fn check_template(&self, template: Content<'_>, has_receipt: bool) -> Result<(), String> {
+        body::check_template(template, has_receipt)
+    }
+
+    fn device<'a>(&self, source: &'a Source) -> Option<&'a str> {
+        body::token(source)
     }
 
     /// FCM's replies are slower than a hold should be.

@@ -16,7 +16,7 @@ use serde::Deserialize;
 
 use crate::{
     config::{Dispatch, read_text},
-    destination::http::{Authorities, Http, Protocol, ReplyBody},
+    destination::http::{Http, Protocol, ReplyBody, Tls},
     row::{Cause, Failure, Fault, Outcome},
 };
 
@@ -77,7 +77,7 @@ impl State {
 }
 
 impl Credentials {
-    pub fn read(path: &Path, authorities: &Authorities, dispatch: &Dispatch) -> anyhow::Result<Self> {
+    pub fn read(path: &Path, tls: &Tls, dispatch: &Dispatch) -> anyhow::Result<Self> {
         let file: KeyFile = serde_json::from_str(&read_text(path)?).map_err(|error| {
             // Serde quotes a value of the wrong type, and that may be the whole key.
             let problem = match error.to_string() {
@@ -97,7 +97,7 @@ impl Credentials {
             path.display()
         );
         let one_at_a_time = Dispatch { max_in_flight: NonZeroUsize::MIN, ..dispatch.clone() };
-        let http = Http::new(&file.token_uri, Protocol::Negotiated, authorities, &one_at_a_time);
+        let http = Http::new(&file.token_uri, Protocol::Negotiated, tls, &one_at_a_time);
         let http = http.with_context(|| format!("{}: `token_uri`", path.display()))?;
         // Shorter than a send's own limit, so that a silent token service is not taken for a silent recipient.
         let timeout = dispatch.timeout.mul_f64(0.75);

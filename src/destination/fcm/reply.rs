@@ -11,6 +11,7 @@ use crate::{
 };
 
 const FCM_ERROR: &str = "type.googleapis.com/google.firebase.fcm.v1.FcmError";
+const BAD_REQUEST: &str = "type.googleapis.com/google.rpc.BadRequest";
 /// Quotas are counted by the minute, and Google asks for at least that wait.
 const QUOTA_WAIT: Duration = Duration::from_secs(60);
 const LONGEST_DETAIL: usize = 300;
@@ -38,6 +39,12 @@ impl GoogleError {
     fn fcm_code(&self) -> Option<&str> {
         self.details.iter().find(|detail| detail["@type"] == FCM_ERROR)?["errorCode"].as_str()
     }
+
+    fn blames_token(&self) -> bool {
+        let bad_requests = self.details.iter().filter(|detail| detail["@type"] == BAD_REQUEST);
+        let mut violations = bad_requests.filter_map(|detail| detail["fieldViolations"].as_array()).flatten();
+        violations.any(|violation| violation["field"] == "message.token")
+    }
 }
 
 pub fn classify(reply: &Reply, token: Option<&str>) -> Outcome {
@@ -57,6 +64,10 @@ pub fn classify(reply: &Reply, token: Option<&str>) -> Outcome {
     (failure.cause, failure.fault) = match (error.as_ref().and_then(GoogleError::fcm_code), failure.cause) {
         (Some("UNREGISTERED"), _) => (Cause::Unregistered, Fault::DeadToken),
         (Some("SENDER_ID_MISMATCH"), _) => (Cause::SenderIdMismatch, Fault::SuspectKey),
+        // A load query that selects the wrong column gets this for every token, as a wrong key gets the mismatch.
+        (Some("INVALID_ARGUMENT") | None, _) if error.as_ref().is_some_and(GoogleError::blames_token) => {
+            (Cause::InvalidArgument, Fault::SuspectKey)
+        }
         (Some("INVALID_ARGUMENT"), _) => (Cause::InvalidArgument, Fault::Permanent),
         (Some("THIRD_PARTY_AUTH_ERROR" | "APNS_AUTH_ERROR"), _) => (Cause::ThirdPartyAuth, Fault::Row),
         (Some("QUOTA_EXCEEDED"), _) => (Cause::QuotaExceeded, Fault::Overload),

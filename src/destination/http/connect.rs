@@ -3,7 +3,6 @@
 use std::{
     io,
     net::SocketAddr,
-    path::Path,
     sync::{
         Arc,
         atomic::{AtomicUsize, Ordering::Relaxed},
@@ -11,7 +10,6 @@ use std::{
     time::Duration,
 };
 
-use anyhow::{Context, ensure};
 use futures_util::FutureExt;
 use hyper::Uri;
 use hyper_rustls::{HttpsConnectorBuilder, MaybeHttpsStream};
@@ -22,21 +20,14 @@ use hyper_util::{
             dns::{GaiResolver, Name},
             proxy::Tunnel,
         },
-        proxy::matcher::{Intercept, Matcher},
+        proxy::matcher::Intercept,
     },
     rt::TokioIo,
 };
-use rustls::{
-    ClientConfig, RootCertStore,
-    crypto::aws_lc_rs,
-    pki_types::{CertificateDer, pem::PemObject},
-};
-use rustls_platform_verifier::BuilderVerifierExt;
 use tokio::net::TcpStream;
 use tower::{BoxError, ServiceExt, service_fn, util::BoxCloneSyncService};
 
-use super::{Protocol, connection::Tracked};
-use crate::config::read_text;
+use super::{Protocol, Tls, connection::Tracked};
 
 /// Finds out a silent connection that is idle. HTTP/2 has its own pings.
 const KEEPALIVE: Duration = Duration::from_secs(15);
@@ -46,29 +37,16 @@ const NEXT_ADDRESS_DELAY: Duration = Duration::from_millis(250);
 pub type Connector = BoxCloneSyncService<Uri, TokioIo<Tracked<MaybeHttpsStream<TokioIo<TcpStream>>>>, BoxError>;
 type Resolver = BoxCloneSyncService<Name, Vec<SocketAddr>, io::Error>;
 
-/// The only certificate authorities to trust. With none, the system's are.
-pub struct Authorities(Arc<RootCertStore>);
-
-impl Authorities {
-    pub fn read(ca_file: Option<&Path>) -> anyhow::Result<Self> {
-        let mut roots = RootCertStore::empty();
-        if let Some(file) = ca_file {
-            roots.add_parsable_certificates(CertificateDer::pem_slice_iter(read_text(file)?.as_bytes()).flatten());
-            ensure!(!roots.is_empty(), "{} holds no certificate in PEM form", file.display());
-        }
-        Ok(Self(roots.into()))
-    }
-}
-
 /// `timeout` covers the name's lookup, TCP, the proxy and TLS together.
 pub fn connector(
+    proxy: Option<Intercept>,
     uri: &Uri,
     protocol: Protocol,
-    authorities: &Authorities,
+    tls: &Tls,
     timeout: Duration,
 ) -> anyhow::Result<Connector> {
     let resolver = Resolver::new(GaiResolver::new().map_response(Iterator::collect));
-    connector_through(resolver, Matcher::from_env().intercept(uri), uri, protocol, authorities, timeout)
+    connector_through(resolver, proxy, uri, protocol, tls, timeout)
 }
 
 fn connector_through(
@@ -76,7 +54,7 @@ fn connector_through(
     proxy: Option<Intercept>,
     uri: &Uri,
     protocol: Protocol,
-    authorities: &Authorities,
+    tls: &Tls,
     timeout: Duration,
 ) -> anyhow::Result<Connector> {
     let first_address = Arc::new(AtomicUsize::new(0));
@@ -94,28 +72,23 @@ fn connector_through(
     tcp.set_keepalive(Some(KEEPALIVE));
     tcp.set_keepalive_interval(Some(KEEPALIVE));
     tcp.set_keepalive_retries(Some(3));
+    let is_tls = uri.scheme_str() == Some("https");
+    let is_forwarded = proxy.is_some() && !is_tls;
     let route = match proxy {
-        Some(proxy) => {
-            ensure!(
-                proxy.uri().scheme_str() == Some("http"),
-                "the proxy's URL must start with http://; check HTTPS_PROXY"
-            );
+        Some(proxy) if is_tls => {
             let tunnel = Tunnel::new(proxy.uri().clone(), tcp);
             let tunnel = proxy.basic_auth().cloned().into_iter().fold(tunnel, Tunnel::with_auth);
             BoxCloneSyncService::new(tunnel.map_err(BoxError::from))
         }
+        // Many proxies open a tunnel only to port 443.
+        Some(proxy) => {
+            let address = proxy.uri().clone();
+            BoxCloneSyncService::new(tcp.map_request(move |_| address.clone()).map_err(BoxError::from))
+        }
         None => BoxCloneSyncService::new(tcp.map_err(BoxError::from)),
     };
 
-    let tls = ClientConfig::builder_with_provider(aws_lc_rs::default_provider().into())
-        .with_safe_default_protocol_versions()?;
-    let tls = if authorities.0.is_empty() && uri.scheme_str() == Some("https") {
-        tls.with_platform_verifier()
-            .context("cannot set up TLS; install the system's CA certificates, or set ca_file")?
-    } else {
-        tls.with_root_certificates(authorities.0.clone())
-    };
-    let builder = HttpsConnectorBuilder::new().with_tls_config(tls.with_no_client_auth()).https_or_http();
+    let builder = HttpsConnectorBuilder::new().with_tls_config(tls.client_config(is_tls)?).https_or_http();
     let https = match protocol {
         Protocol::Http2 => builder.enable_http2().wrap_connector(route),
         Protocol::Negotiated => builder.enable_all_versions().wrap_connector(route),
@@ -130,7 +103,7 @@ fn connector_through(
                 first_address.fetch_max(first + 1, Relaxed);
                 return Err(format!("no connection within {}", humantime::format_duration(timeout)).into());
             };
-            Ok(TokioIo::new(Tracked::new(stream?)))
+            Ok(TokioIo::new(Tracked::new(stream?, is_forwarded)))
         }
     })))
 }
@@ -151,8 +124,8 @@ mod tests {
         // With no port in the URL, each address keeps its own.
         let uri = Uri::from_static("https://localhost/");
         let resolver = Resolver::new(service_fn(move |_| std::future::ready(Ok(addresses.clone()))));
-        let authorities = Authorities::read(hook.ca_file().as_deref()).unwrap();
-        let connector = connector_through(resolver, None, &uri, Protocol::Negotiated, &authorities, timeout).unwrap();
+        let tls = Tls::trusting("webhook", hook.ca_file().as_deref()).unwrap();
+        let connector = connector_through(resolver, None, &uri, Protocol::Negotiated, &tls, timeout).unwrap();
         async move || connector.clone().oneshot(uri.clone()).await.map(drop).map_err(|error| error.to_string())
     }
 

@@ -60,16 +60,18 @@ impl History {
 pub struct Tracked<S> {
     stream: TokioIo<S>,
     history: Arc<History>,
+    /// Whether it leads to a proxy that needs the whole URL in each request.
+    is_forwarded: bool,
 }
 
 impl<S> Tracked<S> {
-    pub fn new(stream: S) -> Self {
+    pub fn new(stream: S, is_forwarded: bool) -> Self {
         let history = History {
             last_success: Instant::now().into(),
             has_had_a_reply: false.into(),
             has_read_since_write: false.into(),
         };
-        Self { stream: TokioIo::new(stream), history: history.into() }
+        Self { stream: TokioIo::new(stream), history: history.into(), is_forwarded }
     }
 }
 
@@ -77,7 +79,7 @@ impl<S: Connection> Connection for Tracked<S> {
     fn connected(&self) -> Connected {
         // Without the stream's own extras, which hyper would copy for every request.
         let inner = self.stream.inner().connected();
-        let connected = Connected::new().proxy(inner.is_proxied()).extra(self.history.clone());
+        let connected = Connected::new().proxy(self.is_forwarded).extra(self.history.clone());
         if inner.is_negotiated_h2() { connected.negotiated_h2() } else { connected }
     }
 }

@@ -5,7 +5,9 @@ mod chunks;
 mod connect;
 mod connection;
 mod pool;
+mod proxy;
 mod resend;
+mod tls;
 
 use std::{
     sync::Arc,
@@ -25,7 +27,7 @@ use percent_encoding::percent_decode_str;
 use tokio::sync::Semaphore;
 use url::{Position, Url};
 
-pub use self::connect::Authorities;
+pub use self::tls::Tls;
 use self::{
     body::BodyReader,
     chunks::Chunks,
@@ -86,7 +88,7 @@ pub struct Reply {
 
 impl Http {
     /// `user:password@` in the URL becomes basic authentication. Errors do not quote the URL.
-    pub fn new(url: &str, protocol: Protocol, authorities: &Authorities, dispatch: &Dispatch) -> anyhow::Result<Self> {
+    pub fn new(url: &str, protocol: Protocol, tls: &Tls, dispatch: &Dispatch) -> anyhow::Result<Self> {
         let url = Url::parse(url.trim()).ok().filter(|url| matches!(url.scheme(), "http" | "https"));
         let url = url.context("not a URL; it must start with https:// or http://")?;
         let uri: Uri = format!("{}://{}", url.scheme(), &url[Position::BeforeHost..Position::AfterQuery]).parse()?;
@@ -101,13 +103,31 @@ impl Http {
         }
 
         let is_tls = url.scheme() == "https";
+        let proxy = proxy::for_uri(&uri)?;
+        let proxy_login = proxy.as_ref().and_then(|proxy| proxy.basic_auth().cloned());
+        // A tunnel has its login in the CONNECT, where the receiver cannot see it.
+        headers.extend(proxy_login.filter(|_| !is_tls).map(|login| (header::PROXY_AUTHORIZATION, login)));
         // Both end well within a send's own limit, so that neither is taken for a row that got no reply.
         let connect_timeout = LONGEST_CONNECT.min(*dispatch.timeout / 2);
         let body_wait = LONGEST_BODY_WAIT.min(*dispatch.timeout / 4);
-        let connector = connector(&uri, protocol, authorities, connect_timeout)?;
+        let connector = connector(proxy, &uri, protocol, tls, connect_timeout)?;
         let streams = if is_tls { dispatch.max_in_flight.get().saturating_add(MOST_DRAINS) } else { 1 };
         let pool = Pool::new(connector, is_tls && protocol == Protocol::Http2, streams);
         Ok(Self { uri, headers, pool, body_wait, drains: Semaphore::new(MOST_DRAINS).into() })
+    }
+
+    /// Those that every request has.
+    pub fn headers(&self) -> &[(HeaderName, HeaderValue)] {
+        &self.headers
+    }
+
+    pub fn has_header(&self, name: &HeaderName) -> bool {
+        self.headers.iter().any(|(other, _)| other == name)
+    }
+
+    pub fn set_header(&mut self, name: HeaderName, value: HeaderValue) {
+        self.headers.retain(|(other, _)| *other != name);
+        self.headers.push((name, value));
     }
 
     /// Starts no request after `start_by`.
@@ -186,9 +206,12 @@ impl Reply {
 }
 
 fn transport_failure(error: legacy::Error) -> Failure {
+    let problem = causes(&error).last().unwrap_or(&error).to_string();
+    if let Some(fix) = tls::certificate_fix(&problem) {
+        return Cause::Transport.because(Fault::Destination, format!("{problem}; {fix}"));
+    }
     // No connection could be made, so the row had no part in it. A full server may drop those that it has.
-    let fault = if error.is_connect() { Fault::Destination } else { Fault::Overload };
-    Cause::Transport.because(fault, causes(&error).last().unwrap_or(&error).to_string())
+    Cause::Transport.because(if error.is_connect() { Fault::Destination } else { Fault::Overload }, problem)
 }
 
 fn parse_retry_after(value: &str) -> Option<Duration> {

@@ -13,7 +13,7 @@ use tokio::signal::unix::{SignalKind, signal};
 /// A stand-in for FCM and its OAuth endpoint that prints what it receives.
 ///
 /// It accepts every valid message, unless the device token names an error: unregistered,
-/// sender-id-mismatch, invalid-argument, third-party-auth-error, unauthenticated, permission-denied,
+/// sender-id-mismatch, invalid-argument, invalid-token, third-party-auth-error, unauthenticated, permission-denied,
 /// not-found, project-quota-exceeded, quota-exceeded, internal, unavailable or html-502.
 #[derive(Parser)]
 struct Arguments {
@@ -32,6 +32,7 @@ fn errors_by_token() -> HashMap<&'static str, Reply> {
         ("unregistered", Reply::unregistered()),
         ("sender-id-mismatch", Reply::sender_id_mismatch()),
         ("invalid-argument", Reply::invalid_argument()),
+        ("invalid-token", Reply::invalid_field("message.token")),
         ("third-party-auth-error", Reply::third_party_auth_error()),
         ("unauthenticated", Reply::unauthenticated()),
         ("permission-denied", Reply::permission_denied()),

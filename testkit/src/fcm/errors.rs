@@ -4,10 +4,12 @@ use serde_json::{Value, json};
 
 use crate::Reply;
 
+const FCM_ERROR: &str = "type.googleapis.com/google.firebase.fcm.v1.FcmError";
+
 impl Reply {
     /// An error in Google's format, with FCM's own code among the details if one is given.
     pub fn fcm_error(status: u16, fcm_code: Option<&str>, message: &str) -> Self {
-        let detail = |code| json!({"@type": "type.googleapis.com/google.firebase.fcm.v1.FcmError", "errorCode": code});
+        let detail = |code| json!({"@type": FCM_ERROR, "errorCode": code});
         Self::google_error(status, message, fcm_code.map(detail).into_iter().collect())
     }
 
@@ -42,6 +44,14 @@ impl Reply {
     /// 400: a bad token or a bad payload.
     pub fn invalid_argument() -> Self {
         Self::fcm_error(400, Some("INVALID_ARGUMENT"), "The request has an invalid argument.")
+    }
+
+    /// 400 that names the field at fault, such as `message.token`.
+    pub fn invalid_field(field: &str) -> Self {
+        let code = json!({"@type": FCM_ERROR, "errorCode": "INVALID_ARGUMENT"});
+        let violation = json!({"field": field, "description": "The value is not valid."});
+        let fields = json!({"@type": "type.googleapis.com/google.rpc.BadRequest", "fieldViolations": [violation]});
+        Self::google_error(400, "The request has an invalid argument.", vec![code, fields])
     }
 
     /// 401: the APNs or web push credentials are bad.

@@ -2,16 +2,18 @@
 
 use std::collections::BTreeMap;
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail, ensure};
 use serde::Deserialize;
 use serde::de::IgnoredAny;
 
+use super::android::Android;
+use super::apns::Apns;
+
 const MAX_PAYLOAD_BYTES: usize = 4096;
-const MAX_TTL_SECONDS: u64 = 28 * 24 * 3600;
+const MAX_TOPIC_PAYLOAD_BYTES: usize = 2048;
+pub(super) const MAX_TTL_SECONDS: u64 = 28 * 24 * 3600;
 
 type Strings = BTreeMap<String, String>;
-/// An object whose contents are not checked.
-type Object = BTreeMap<String, IgnoredAny>;
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -30,11 +32,13 @@ pub(super) struct Message {
     fid: Option<String>,
     pub data: Strings,
     notification: Notification,
-    android: Android,
+    android: Option<Android>,
+    #[serde(alias = "androidV2")]
+    android_v2: Option<Android>,
     webpush: Webpush,
     apns: Apns,
     #[serde(alias = "fcmOptions")]
-    fcm_options: Object,
+    fcm_options: FcmOptions,
 }
 
 #[derive(Default, Deserialize)]
@@ -47,19 +51,9 @@ struct Notification {
 
 #[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
-struct Android {
-    priority: Option<String>,
-    ttl: Option<String>,
-    data: Strings,
-    notification: Object,
-    #[serde(alias = "collapseKey")]
-    collapse_key: String,
-    #[serde(alias = "restrictedPackageName")]
-    restricted_package_name: String,
-    #[serde(alias = "directBootOk")]
-    direct_boot_ok: bool,
-    #[serde(alias = "fcmOptions")]
-    fcm_options: Object,
+pub(super) struct FcmOptions {
+    #[serde(alias = "analyticsLabel")]
+    analytics_label: String,
 }
 
 #[derive(Default, Deserialize)]
@@ -67,24 +61,18 @@ struct Android {
 struct Webpush {
     headers: Strings,
     data: Strings,
-    notification: Object,
+    /// FCM passes it to the browser as it is.
+    notification: BTreeMap<String, IgnoredAny>,
     #[serde(alias = "fcmOptions")]
-    fcm_options: Object,
+    fcm_options: WebpushOptions,
 }
 
 #[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
-struct Apns {
-    headers: Strings,
-    payload: ApnsPayload,
-    #[serde(alias = "fcmOptions")]
-    fcm_options: Object,
-}
-
-#[derive(Default, Deserialize)]
-#[serde(default)]
-struct ApnsPayload {
-    aps: Object,
+struct WebpushOptions {
+    #[serde(alias = "analyticsLabel")]
+    analytics_label: String,
+    link: Option<String>,
 }
 
 impl SendBody {
@@ -94,7 +82,8 @@ impl SendBody {
         message.check_target()?;
         message.check_payload()?;
         message.check_android()?;
-        message.check_headers()?;
+        message.check_webpush()?;
+        message.apns.check(!message.notification.title.is_empty() || !message.notification.body.is_empty())?;
         Ok(body)
     }
 }
@@ -113,7 +102,10 @@ impl Message {
 
     fn check_payload(&self) -> Result<()> {
         let Notification { title, body, image } = &self.notification;
-        for data in [&self.data, &self.android.data, &self.webpush.data] {
+        let is_to_device = self.token.is_some() || self.fid.is_some();
+        let most = if is_to_device { MAX_PAYLOAD_BYTES } else { MAX_TOPIC_PAYLOAD_BYTES };
+        let android = self.android.iter().chain(&self.android_v2).map(|android| &android.data);
+        for data in android.chain([&self.data, &self.webpush.data]) {
             let mut size = title.len() + body.len() + image.len();
             for (key, value) in data {
                 let reserved = matches!(key.as_str(), "from" | "message_type")
@@ -122,47 +114,35 @@ impl Message {
                 ensure!(!reserved, "the data key {key:?} is reserved");
                 size += key.len() + value.len();
             }
-            ensure!(size <= MAX_PAYLOAD_BYTES, "the message is too big: {size} bytes");
+            ensure!(size <= most, "the message is too big: {size} bytes");
         }
         Ok(())
     }
 
     fn check_android(&self) -> Result<()> {
-        if let Some(priority) = &self.android.priority {
-            let known = matches!(priority.as_str(), "high" | "normal" | "HIGH" | "NORMAL");
-            ensure!(known, "android.priority cannot be {priority:?}");
+        match (&self.android, &self.android_v2) {
+            (Some(_), Some(_)) => bail!("a message cannot have both android and android_v2"),
+            (Some(android), None) => android.check(false),
+            (None, Some(android)) => android.check(true),
+            (None, None) => Ok(()),
         }
-        if let Some(ttl) = &self.android.ttl {
-            let number = ttl.strip_suffix('s').unwrap_or_default();
-            let (seconds, fraction) = number.split_once('.').unwrap_or((number, "0"));
-            let legal = is_ttl(seconds) && is_digits(fraction) && fraction.len() <= 9;
-            ensure!(legal, "android.ttl cannot be {ttl:?}");
-        }
-        Ok(())
     }
 
-    fn check_headers(&self) -> Result<()> {
-        let is_visible = !self.notification.title.is_empty()
-            || !self.notification.body.is_empty()
-            || ["alert", "badge", "sound"].iter().any(|key| self.apns.payload.aps.contains_key(*key));
-        for (name, value) in self.webpush.headers.iter().chain(&self.apns.headers) {
+    fn check_webpush(&self) -> Result<()> {
+        for (name, value) in &self.webpush.headers {
             let legal = match name.to_ascii_lowercase().as_str() {
-                "ttl" => is_ttl(value),
+                "ttl" => is_digits(value) && value.parse().is_ok_and(|seconds: u64| seconds <= MAX_TTL_SECONDS),
                 "urgency" => matches!(value.as_str(), "very-low" | "low" | "normal" | "high"),
-                "apns-expiration" => is_digits(value) && value.parse::<u32>().is_ok(),
-                "apns-priority" => matches!(value.as_str(), "1" | "5") || (value == "10" && is_visible),
                 _ => true,
             };
-            ensure!(legal, "the header {name} cannot be {value:?} in this message");
+            ensure!(legal, "the header {name} cannot be {value:?}");
         }
+        let link = self.webpush.fcm_options.link.as_ref();
+        ensure!(link.is_none_or(|link| link.starts_with("https://")), "webpush.fcm_options.link must be HTTPS");
         Ok(())
     }
 }
 
-fn is_digits(text: &str) -> bool {
+pub(super) fn is_digits(text: &str) -> bool {
     !text.is_empty() && text.bytes().all(|byte| byte.is_ascii_digit())
-}
-
-fn is_ttl(seconds: &str) -> bool {
-    is_digits(seconds) && seconds.parse().is_ok_and(|seconds: u64| seconds <= MAX_TTL_SECONDS)
 }

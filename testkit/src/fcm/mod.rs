@@ -1,5 +1,7 @@
 //! A strict, scriptable stand-in for FCM HTTP v1 and its OAuth token endpoint.
 
+mod android;
+mod apns;
 mod errors;
 mod message;
 mod oauth;
@@ -15,6 +17,7 @@ use parking_lot::Mutex;
 use serde_json::Value;
 use tempfile::{NamedTempFile, TempDir};
 
+use crate::http::ServerTls;
 use crate::port::ANY_LOOPBACK_PORT;
 use crate::{HttpServer, Reply, Wait, scratch_dir};
 use service::Service;
@@ -57,7 +60,9 @@ impl FakeFcmBuilder {
         let service = Arc::new(Mutex::new(Service { lean: self.lean, ..Service::default() }));
         let shared = service.clone();
         let address = self.address.unwrap_or(ANY_LOOPBACK_PORT);
-        let server = HttpServer::start(address, self.tls, move |request| shared.lock().answer(request));
+        let server = HttpServer::start(address, self.tls.then(ServerTls::loopback), move |request| {
+            shared.lock().answer(request)
+        });
         service.lock().oauth.uri = format!("{}/token", self.public_url.unwrap_or_else(|| server.url()));
         let fcm = FakeFcm { server, service, keys: scratch_dir() };
         std::fs::write(fcm.key_file(), fcm.key().to_string()).expect("write the key file");

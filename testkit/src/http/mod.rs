@@ -10,4 +10,5 @@ pub use reply::{Gate, Reply};
 pub(crate) use script::Script;
 pub use server::{HttpRequest, HttpServer};
 pub use silent::SilentPort;
+pub(crate) use tls::ServerTls;
 pub use tls::TestCertificate;

@@ -21,7 +21,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::Reply;
 use super::reply::Body;
-use super::tls::LOOPBACK;
+use super::tls::ServerTls;
 use crate::background::{Listener, listen};
 
 const STREAMS_PER_CONNECTION: u32 = 100;
@@ -54,7 +54,7 @@ impl HttpRequest {
 /// Plain HTTP/1.1, or TLS with HTTP/2 at 100 streams a connection (and HTTP/1.1 for clients without it).
 pub struct HttpServer {
     listener: Listener,
-    tls: bool,
+    ca_file: Option<PathBuf>,
     shared: Arc<Shared>,
 }
 
@@ -70,7 +70,7 @@ struct Shared {
 impl HttpServer {
     pub(crate) fn start(
         address: SocketAddr,
-        tls: bool,
+        tls: Option<ServerTls>,
         handler: impl Fn(HttpRequest) -> Reply + Send + Sync + 'static,
     ) -> Self {
         let shared = Arc::new(Shared {
@@ -81,7 +81,7 @@ impl HttpServer {
             in_flight: AtomicUsize::new(0),
             peak_in_flight: AtomicUsize::new(0),
         });
-        let acceptor = tls.then(|| LOOPBACK.acceptor().expect("set up TLS"));
+        let (acceptor, ca_file) = tls.map(|tls| (tls.acceptor, tls.ca_file)).unzip();
         let server = shared.clone();
         let listener = listen(address, move |stream, cut| {
             let number = server.connections.fetch_add(1, Relaxed);
@@ -98,7 +98,7 @@ impl HttpServer {
                 }
             }
         });
-        Self { listener, tls, shared }
+        Self { listener, ca_file, shared }
     }
 
     pub fn address(&self) -> SocketAddr {
@@ -107,13 +107,13 @@ impl HttpServer {
 
     /// The base URL, without a trailing slash.
     pub fn url(&self) -> String {
-        let scheme = if self.tls { "https" } else { "http" };
+        let scheme = if self.ca_file.is_some() { "https" } else { "http" };
         format!("{scheme}://{}", self.address())
     }
 
     /// The authority that a client must trust, if the server speaks TLS.
     pub fn ca_file(&self) -> Option<PathBuf> {
-        self.tls.then(|| LOOPBACK.ca_file())
+        self.ca_file.clone()
     }
 
     /// Ends every open connection gracefully: GOAWAY in HTTP/2, a close after the reply in HTTP/1.1.

@@ -24,7 +24,7 @@ impl FakeLogin {
     /// With a certificate it offers TLS too.
     pub fn asking_for(plugin: &'static str, certificate: Option<&TestCertificate>) -> Self {
         let answers = Arc::<Mutex<Vec<_>>>::default();
-        let tls = certificate.map(|certificate| certificate.acceptor().expect("a usable certificate"));
+        let tls = certificate.map(|certificate| certificate.acceptor(None).expect("a usable certificate"));
         let login = Login { plugin, tls, answers: answers.clone() };
         let listener = listen(ANY_LOOPBACK_PORT, move |client, _| {
             let login = login.clone();

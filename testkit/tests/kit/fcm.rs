@@ -115,6 +115,14 @@ async fn a_malformed_message_is_refused() {
         json!({"token": "t", "webpush": {"headers": {"TTL": "60s"}}}),
         json!({"token": "t", "apns": {"headers": {"apns-expiration": "1800000000000"}}}),
         json!({"token": "t", "apns": {"headers": {"apns-priority": "10"}}}),
+        json!({"token": "t", "apns": {"headers": {"apns-push-type": "silent"}}}),
+        json!({"token": "t", "apns": {"payload": {"aps": {"badge": "1"}}}}),
+        json!({"token": "t", "android": {"notification": {"chanel_id": "c"}}}),
+        json!({"token": "t", "android": {"notification": {"notificationCount": "many"}}}),
+        json!({"token": "t", "android": {}, "androidV2": {"backgroundSync": {}}}),
+        json!({"token": "t", "android_v2": {"priority": "HIGH", "background_sync": {}}}),
+        json!({"token": "t", "webpush": {"fcm_options": {"link": "/history"}}}),
+        json!({"topic": "news", "data": {"k": "x".repeat(2048)}}),
     ] {
         assert_eq!(client.status_of(message.clone()).await, 400, "{message}");
     }

@@ -1,0 +1,40 @@
+//! Which headers the configuration and a row may set.
+
+use hyper::header::{HeaderName, HeaderValue};
+
+pub const ID: &str = "webhook-id";
+pub const TIMESTAMP: &str = "webhook-timestamp";
+pub const SIGNATURE: &str = "webhook-signature";
+pub const KIND: &str = "outbox-kind";
+
+/// Only the relay sets these.
+const RELAYS_OWN: [&str; 6] = [ID, TIMESTAMP, SIGNATURE, KIND, "host", "content-length"];
+/// These would change where the request ends, or what becomes of its connection.
+const OF_THE_CONNECTION: [&str; 10] = [
+    "connection",
+    "expect",
+    "http2-settings",
+    "keep-alive",
+    "proxy-authorization",
+    "proxy-connection",
+    "te",
+    "trailer",
+    "transfer-encoding",
+    "upgrade",
+];
+
+pub fn is_relays_own(name: &HeaderName) -> bool {
+    RELAYS_OWN.contains(&name.as_str())
+}
+
+/// The error goes on a sentence about the header, and quotes no value.
+pub fn parse(name: &str, value: &str) -> Result<(HeaderName, HeaderValue), &'static str> {
+    let name =
+        HeaderName::try_from(name).map_err(|_| "has a name that HTTP does not allow; use letters, digits and `-`")?;
+    if OF_THE_CONNECTION.contains(&name.as_str()) {
+        return Err("is about the connection, and would break the request; remove it");
+    }
+    // HTTP/2 refuses blanks at a value's ends.
+    let value = HeaderValue::try_from(value.trim_matches([' ', '\t']));
+    Ok((name, value.map_err(|_| "has a line break or another control character in its value; remove that")?))
+}

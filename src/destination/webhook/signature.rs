@@ -1,0 +1,54 @@
+//! Signs a request to the Standard Webhooks specification.
+
+use anyhow::{Context, ensure};
+use aws_lc_rs::hmac;
+use base64::{Engine, prelude::BASE64_STANDARD};
+use secrecy::{ExposeSecret, SecretString};
+
+use crate::config;
+
+/// The specification's least.
+const SHORTEST_SECRET: usize = 24;
+const MAKE_ONE: &str = r#"make one with: echo "whsec_$(openssl rand -base64 32)""#;
+
+pub struct Signer(Vec<hmac::Key>);
+
+impl Signer {
+    /// `None` if signing is turned off.
+    pub fn new(section: &str, config: &config::Webhook) -> anyhow::Result<Option<Self>> {
+        let has_secrets = !config.secrets.is_empty() || config.secrets_file.is_some();
+        if !config.sign {
+            ensure!(!has_secrets, "{section} has secrets and sign = false; remove one of the two");
+            return Ok(None);
+        }
+        ensure!(
+            has_secrets,
+            "{section}.secrets is empty; list a secret there, set {section}.secrets_file, or set {section}.sign = false"
+        );
+        let key = |secret: &SecretString| {
+            let encoded = secret.expose_secret().trim().strip_prefix("whsec_");
+            let bytes = encoded.and_then(|encoded| BASE64_STANDARD.decode(encoded).ok());
+            let bytes =
+                bytes.with_context(|| format!("{section}.secrets: a secret is `whsec_` and base64; {MAKE_ONE}"))?;
+            ensure!(
+                bytes.len() >= SHORTEST_SECRET,
+                "{section}.secrets: a secret of under {SHORTEST_SECRET} bytes can be guessed; {MAKE_ONE}"
+            );
+            Ok(hmac::Key::new(hmac::HMAC_SHA256, &bytes))
+        };
+        let secrets = config::secrets(section, &config.secrets, config.secrets_file.as_deref())?;
+        Ok(Some(Self(secrets.iter().map(key).collect::<anyhow::Result<_>>()?)))
+    }
+
+    /// One signature for each secret.
+    pub fn sign(&self, id: &str, timestamp: &str, body: &[u8]) -> String {
+        let sign = |key| {
+            let mut signer = hmac::Context::with_key(key);
+            for part in [id.as_bytes(), b".", timestamp.as_bytes(), b".", body] {
+                signer.update(part);
+            }
+            format!("v1,{}", BASE64_STANDARD.encode(signer.sign()))
+        };
+        self.0.iter().map(sign).collect::<Vec<_>>().join(" ")
+    }
+}
