@@ -11,7 +11,7 @@ use crate::{
 async fn rental_with(tokens: &[&str]) -> (Stack, u64, RelayCommand) {
     let stack = stack().await;
     let member = stack.db.add_member(None).await;
-    stack.db.execute(&documented("fcm.md", "sql", "CREATE TABLE device")).await;
+    stack.db.execute(&documented("fcm.md", "sql", "CREATE TABLE device").replace("relay", stack.db.name())).await;
     for token in tokens {
         stack.db.execute(&format!("INSERT INTO device (member_id, token) VALUES ({member}, '{token}')")).await;
     }

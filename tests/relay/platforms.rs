@@ -4,7 +4,7 @@ use std::fs;
 
 use mysql_async::prelude::Queryable;
 use serde_json::{Value, json};
-use testkit::{FakeFcm, RelayCommand, Reply, Status};
+use testkit::{FakeFcm, RelayCommand, Reply, Status, eventually};
 
 use crate::{
     outbox::{Outbox, documented, money_for, refusal, shipped, transfers},
@@ -207,11 +207,13 @@ async fn a_token_that_fcm_calls_invalid_is_cleared_only_once_others_are_accepted
     stack.db.wait_for_row(first, "it is tried", |row| row.error().starts_with("INVALID_ARGUMENT")).await;
     assert_eq!(stack.db.token_of(garbage).await.as_deref(), Some("garbage"));
 
-    for member in stack.db.add_members(5).await {
-        stack.db.wait_for_status(stack.db.push(member).await, Status::Sent).await;
-    }
-    for member in [garbage, fine] {
-        stack.db.wait_for_status(stack.db.push(member).await, Status::Failed).await;
-    }
-    assert_eq!((stack.db.token_of(garbage).await, stack.db.token_of(fine).await), (None, Some("fine".into())));
+    let mut others = stack.db.add_members(5).await.into_iter().cycle();
+    eventually("the token is cleared", async || {
+        stack.db.wait_for_status(stack.db.push(others.next().unwrap()).await, Status::Sent).await;
+        stack.db.token_of(garbage).await.is_none()
+    })
+    .await;
+    stack.db.wait_for_status(first, Status::Failed).await;
+    stack.db.wait_for_status(stack.db.push(fine).await, Status::Failed).await;
+    assert_eq!(stack.db.token_of(fine).await.as_deref(), Some("fine"));
 }

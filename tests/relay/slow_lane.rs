@@ -133,7 +133,7 @@ async fn a_row_that_cannot_be_loaded_waits_although_its_kind_is_unknown() {
     let id = outbox
         .insert("kind = 'PATIENT', payload = 'a', created_at = NOW() - INTERVAL 2 HOUR, next_retry_at = NOW()")
         .await;
-    let twice = "SELECT id, kind, payload FROM outbox, (SELECT 1 UNION SELECT 2) two WHERE id IN (:ids)";
+    let twice = "SELECT id, kind, n AS payload FROM outbox, (SELECT 1 AS n UNION SELECT 2) two WHERE id IN (:ids)";
     let command = outbox.relay().set("retry.ttl", "1h").set("retry.kinds.PATIENT.ttl", "1d");
 
     let _relay = command.set("message.load", twice).start().await;

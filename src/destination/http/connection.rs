@@ -4,7 +4,7 @@ use std::{
     io::{self, IoSlice},
     pin::Pin,
     sync::{
-        Arc,
+        Arc, OnceLock,
         atomic::{AtomicBool, Ordering::Relaxed},
     },
     task::{Context, Poll},
@@ -24,7 +24,10 @@ pub struct History {
     /// Or when the connection was opened.
     last_success: Mutex<Instant>,
     has_had_a_reply: AtomicBool,
+    has_read: AtomicBool,
     has_read_since_write: AtomicBool,
+    /// HTTP/2 tells a request only that its connection has closed.
+    read_error: OnceLock<String>,
 }
 
 impl History {
@@ -50,6 +53,14 @@ impl History {
         self.has_had_a_reply.load(Relaxed)
     }
 
+    pub fn has_read(&self) -> bool {
+        self.has_read.load(Relaxed)
+    }
+
+    pub fn read_error(&self) -> Option<&String> {
+        self.read_error.get()
+    }
+
     /// In HTTP/1.1, whether any byte of the latest request's reply has come.
     pub fn has_read_since_write(&self) -> bool {
         self.has_read_since_write.load(Relaxed)
@@ -69,7 +80,9 @@ impl<S> Tracked<S> {
         let history = History {
             last_success: Instant::now().into(),
             has_had_a_reply: false.into(),
+            has_read: false.into(),
             has_read_since_write: false.into(),
+            read_error: OnceLock::new(),
         };
         Self { stream: TokioIo::new(stream), history: history.into(), is_forwarded }
     }
@@ -89,7 +102,10 @@ impl<S: hyper::rt::Read + Unpin> AsyncRead for Tracked<S> {
         let before = buffer.filled().len();
         let result = Pin::new(&mut self.stream).poll_read(cx, buffer);
         if buffer.filled().len() > before {
+            self.history.has_read.store(true, Relaxed);
             self.history.has_read_since_write.store(true, Relaxed);
+        } else if let Poll::Ready(Err(error)) = &result {
+            self.history.read_error.get_or_init(|| error.to_string());
         }
         result
     }

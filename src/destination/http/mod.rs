@@ -32,6 +32,7 @@ use self::{
     body::BodyReader,
     chunks::Chunks,
     connect::connector,
+    connection::History,
     pool::{Pool, Route, Stream},
     resend::{Resend, causes},
 };
@@ -206,8 +207,15 @@ impl Reply {
 }
 
 fn transport_failure(error: legacy::Error) -> Failure {
-    let problem = causes(&error).last().unwrap_or(&error).to_string();
-    if let Some(fix) = tls::certificate_fix(&problem) {
+    let history = error.connect_info().and_then(History::of);
+    let read_error = history.as_ref().and_then(|history| history.read_error().cloned());
+    let problem = read_error.unwrap_or_else(|| causes(&error).last().unwrap_or(&error).to_string());
+    // An HTTP/2 server speaks first. TLS 1.3 refuses a client after the handshake, and a reset may overtake its alert.
+    let is_turned_away = error.connect_info().is_some_and(|connection| connection.is_negotiated_h2())
+        && history.is_some_and(|history| !history.has_read());
+    let guess =
+        is_turned_away.then_some("if the receiver wants a client certificate, set client_cert_file to one it accepts");
+    if let Some(fix) = tls::certificate_fix(&problem).or(guess) {
         return Cause::Transport.because(Fault::Destination, format!("{problem}; {fix}"));
     }
     // No connection could be made, so the row had no part in it. A full server may drop those that it has.

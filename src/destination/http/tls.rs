@@ -85,7 +85,7 @@ fn private_key(file: &Path) -> anyhow::Result<PrivateKeyDer<'static>> {
         .map_err(|_| anyhow!("{} holds no private key in PEM form and without a password", file.display()))
 }
 
-/// What mends this failure, if it is about a certificate. HTTP/2 passes on only the text of such an error.
+/// What mends this failure, if it is about a certificate.
 pub(super) fn certificate_fix(error: &str) -> Option<&'static str> {
     let (_, detail) = error.split_once("invalid peer certificate: ").or(error.split_once("received fatal alert: "))?;
     let says = |words: &[&str]| words.iter().any(|word| detail.contains(word));

@@ -35,6 +35,6 @@ pub fn parse(name: &str, value: &str) -> Result<(HeaderName, HeaderValue), &'sta
         return Err("is about the connection, and would break the request; remove it");
     }
     // HTTP/2 refuses blanks at a value's ends.
-    let value = HeaderValue::try_from(value.trim_matches([' ', '\t']));
+    let value = HeaderValue::from_bytes(value.trim_matches([' ', '\t']).as_bytes());
     Ok((name, value.map_err(|_| "has a line break or another control character in its value; remove that")?))
 }
