@@ -18,6 +18,8 @@ const ROWS_PER_STATEMENT: u64 = 10_000;
 /// As long as a real registration token.
 const TOKEN_LENGTH: usize = 163;
 const SEOUL_NOW: &str = "(UTC_TIMESTAMP(6) + INTERVAL 9 HOUR)";
+const HEADERS: &str = "JSON_OBJECT('traceparent', CONCAT('00-', LPAD(HEX(id), 32, '0'), '-b7ad6b7169203331-01'), \
+                       'tracestate', 'vendor=1', 'x-tenant', CONCAT('tenant-', id % 100))";
 const RENTAL_COLUMNS: &str = "notification_push_outbox (notification_push_outbox_id, notification_id, receiver_id, \
                               delivery_status, retry_count, next_retry_at, last_error, created_at, updated_at)";
 
@@ -36,6 +38,8 @@ pub struct Shape {
     pub deliver_in_seconds: Option<u64>,
     /// Bytes added to the payload.
     pub padding: usize,
+    /// Three headers, as a traced service writes them.
+    pub has_headers: bool,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -119,6 +123,12 @@ impl Outbox {
             );
             self.db.execute(&insert).await;
         }
+    }
+
+    /// Gives each recipient of the own table so many tokens in all.
+    pub async fn give_devices(&self, count: u64) {
+        let copies = format!("SELECT user_id, CONCAT(n, token) FROM push_tokens JOIN numbers ON n < {count} - 1");
+        self.db.execute(&format!("INSERT INTO push_tokens (user_id, token) {copies}")).await;
     }
 
     fn next_ids(&self, count: u64) -> Ids {
@@ -232,9 +242,11 @@ impl Outbox {
                 );
                 let deliver_at =
                     shape.deliver_in_seconds.map_or_else(null, |wait| format!("NOW(6) + INTERVAL {wait} SECOND"));
+                let headers = if shape.has_headers { HEADERS } else { "NULL" };
                 vec![format!(
-                    "INSERT INTO outbox (id, kind, recipient, payload, ordering_key, destination, deliver_at)
-                     SELECT id, 'MONEY_RECEIVED', {recipient}, {}, {key}, {destination}, {deliver_at} FROM {series}",
+                    "INSERT INTO outbox (id, kind, recipient, payload, ordering_key, destination, deliver_at, headers)
+                     SELECT id, 'MONEY_RECEIVED', {recipient}, {}, {key}, {destination}, {deliver_at}, {headers}
+                     FROM {series}",
                     payload(shape.padding)
                 )]
             }

@@ -1,6 +1,6 @@
 //! The far end: a fake that answers after a delay and keeps a [`Ledger`].
 
-use std::{sync::Arc, time::Duration};
+use std::{collections::HashMap, sync::Arc, time::Duration};
 
 use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
 use serde::Deserialize;
@@ -24,6 +24,9 @@ struct State {
     ledger: Ledger,
     reply_time: Duration,
     refusal: Option<Refusal>,
+    /// A row has arrived when so many requests for it have, beside the first.
+    more_devices: u64,
+    requests_by_row: HashMap<u64, u64>,
     receipts: Option<mpsc::UnboundedSender<String>>,
 }
 
@@ -44,7 +47,12 @@ impl State {
         {
             return refusal.reply.clone().after(self.reply_time);
         }
-        self.ledger.accepted.push(arrival);
+        let is_last_device = self.more_devices == 0 || {
+            let requests = self.requests_by_row.entry(arrival.id).or_default();
+            *requests += 1;
+            *requests > self.more_devices
+        };
+        self.ledger.accepted.extend(is_last_device.then_some(arrival));
         Reply::ok().after(self.reply_time)
     }
 }
@@ -108,6 +116,10 @@ impl Receiver {
     /// Gives this reply to the requests for which `rule`, given the row's id, says so.
     pub fn refuse_when(&self, reply: Reply, rule: impl FnMut(u64) -> bool + Send + 'static) {
         self.state.lock().refusal = Some(Refusal { applies_to: Box::new(rule), reply });
+    }
+
+    pub fn expect_devices(&self, count: u64) {
+        self.state.lock().more_devices = count - 1;
     }
 
     pub fn accept_all(&self) {

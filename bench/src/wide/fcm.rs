@@ -21,6 +21,22 @@ pub(super) async fn setups(bench: &Bench<'_>) -> Vec<Case> {
     cases
 }
 
+pub(super) async fn devices(bench: &Bench<'_>) -> Vec<Case> {
+    let mut cases = Vec::new();
+    for count in [1, 3, 20] {
+        let mut stage = bench.stage(Setup::OwnTableToFcm).await;
+        stage.outbox.give_devices(count).await;
+        stage.receiver.expect_devices(count);
+        bench.start_warm(&mut stage).await;
+        let mut figures = stage.latency(bench.commits(), Shape::default()).await;
+        figures.extend(stage.drain(bench.rows().div_ceil(count), Shape::default()).await);
+        figures.insert(Metric::RequestsPerSecond, figures[&Metric::RowsPerSecond] * count as f64);
+        cases.push(Case::new(format!("{count} a row"), [figures]));
+        stage.finish().await;
+    }
+    cases
+}
+
 pub(super) fn judge_http2(cases: &[Case]) -> Vec<Verdict> {
     Vec::from_iter(judge(cases, Metric::RowsPerSecond, HTTP2, HTTP1, Bound::AtLeast(0.8)))
 }

@@ -72,6 +72,8 @@ pub(super) async fn scheduled(bench: &Bench<'_>) -> Vec<Case> {
 pub(super) async fn webhooks(bench: &Bench<'_>) -> Vec<Case> {
     let stage = bench.warm_stage(Setup::OwnTableToWebhook).await;
     let mut cases = vec![Case::new("100 B payloads", [bench.latency_and_drain(&stage, Shape::default()).await])];
+    let with_headers = Shape { has_headers: true, ..Shape::default() };
+    cases.push(Case::new("100 B and three headers", [bench.latency_and_drain(&stage, with_headers).await]));
     for (name, padding, rows) in [("10 kB payloads", 10_000, 10_000), ("500 kB payloads", 500_000, 500)] {
         cases.push(Case::new(name, [stage.drain(bench.scaled(rows), Shape { padding, ..Shape::default() }).await]));
     }

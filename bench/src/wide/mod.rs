@@ -63,6 +63,8 @@ pub struct Options {
 enum Scenario {
     /// The rental table, the same over HTTP/2 and TLS, and the own table
     Fcm,
+    /// Recipients with one, three and twenty devices
+    Devices,
     /// A drain with the binlog off
     PollerOnly,
     /// 30 % of the sends fail
@@ -85,7 +87,7 @@ enum Scenario {
     OrderedBlocked,
     /// A million rows wait for their time
     Scheduled,
-    /// Small and large payloads to a webhook
+    /// Small and large payloads to a webhook, and rows with headers
     Webhooks,
     /// Rows that take turns among two and eight webhooks
     Destinations,
@@ -123,6 +125,7 @@ impl Scenario {
     async fn run(self, bench: &Bench<'_>) -> Vec<Case> {
         match self {
             Self::Fcm => fcm::setups(bench).await,
+            Self::Devices => fcm::devices(bench).await,
             Self::PollerOnly => backlog::poller_only(bench).await,
             Self::Failing => features::failing(bench).await,
             Self::DeadTokens => unsent::dead_tokens(bench).await,
