@@ -54,7 +54,7 @@ def visible_message():
         title="t", body="b", icon="i", color="#00ff00", sound="default", tag="t", click_action="OPEN",
         body_loc_key="k", body_loc_args=["a"], title_loc_key="k", title_loc_args=["a"], channel_id="c",
         image="https://example.com/i.png", ticker="t", sticky=True, event_timestamp=datetime.datetime(2027, 1, 1),
-        local_only=True, priority="max", vibrate_timings_millis=[100, second], default_vibrate_timings=False,
+        local_only=True, priority="max", vibrate_timings_millis=[100, 1500], default_vibrate_timings=False,
         default_sound=True, light_settings=messaging.LightSettings("#00ff0080", 100, second),
         default_light_settings=False, visibility="private", notification_count=3, proxy="if_priority_lowered",
     )
