@@ -180,18 +180,23 @@ impl Previewer<'_> {
     fn of_values(&self, row: &Row, sources: &[Source], now: Time, expiry: Option<Time>) -> Result<Preview, Failure> {
         let (name, destination) =
             &self.parts.destinations[Routing::new(self.config).resolve(row.destination.as_deref())?];
+        // With no FCM, the own table's `token` is only a recipient's name.
+        let secret_sources = if self.config.fcm.is_some() { sources } else { &[] };
         let make = |source: &Source| {
-            let source = with_masked_token(source);
+            let source = if secret_sources.is_empty() { source.clone() } else { with_masked_token(source) };
             let mut message = self.parts.composer.message(row, &source, now, expiry);
             // A real one could confirm the row. Its length counts towards FCM's limit.
             message.receipt = message.receipt.map(|receipt| "*".repeat(receipt.len()));
             destination.request(message)
         };
         let view = |request: Request| {
-            let headers = destination.preview_headers(&request).into_iter().collect();
+            let mut headers = BTreeMap::new();
+            for (name, value) in destination.preview_headers(&request) {
+                headers.entry(name).and_modify(|first| *first = format!("{first}, {value}")).or_insert(value);
+            }
             let (body, json) = match String::from_utf8(request.body) {
                 Ok(text) => {
-                    let text = without_tokens(text, sources, request.token.as_deref());
+                    let text = without_tokens(text, secret_sources, request.token.as_deref());
                     let json = serde_json::from_str(&text).ok();
                     (Body::Text(text), json)
                 }

@@ -65,8 +65,11 @@ pub fn read_toml_with_overrides<T: DeserializeOwned>(
     })
 }
 
-/// Serde quotes a text that stands where none belongs, and that may be a secret under the wrong key.
+/// Serde quotes a value of the wrong type, and that may be a secret under the wrong key or without its quotes.
 fn without_text(message: &str) -> String {
+    if message.starts_with("invalid type: ") && message.ends_with("`, expected a string") {
+        return "expected a text; put the value in quotes".to_owned();
+    }
     match message.strip_prefix("invalid type: string ").and_then(|rest| rest.rsplit_once(", expected ")) {
         Some((_, expected)) if expected.starts_with("struct ") => "found a text, expected a [section]".to_owned(),
         Some((_, expected)) => format!("found a text, expected {expected}"),

@@ -14,6 +14,8 @@ use crate::row::{Failure, Fault};
 
 /// Turns an undefined value into the one that MiniJinja gives an `if` with no `else`, which is never an error.
 const OR_EMPTY: &str = "|default(0 if false)";
+/// That value is not equal to an empty text.
+const OR_EMPTY_TEXT: &str = "|default('')";
 const KEYWORDS: [&str; 7] = ["if", "elif", "and", "or", "not", "in", "is"];
 
 pub(super) struct Jinja(Environment<'static>);
@@ -105,7 +107,8 @@ fn with_lenient_conditions(source: &str) -> String {
                 let goes_on = matches!(next, Some(Token::Dot | Token::BracketOpen | Token::ParenOpen | Token::Assign));
                 if !is_filter && !goes_on {
                     let end = span.end_offset as usize;
-                    rewritten.extend([&source[copied..end], OR_EMPTY]);
+                    let is_compared = [previous, next].iter().any(|it| matches!(it, Some(Token::Eq | Token::Ne)));
+                    rewritten.extend([&source[copied..end], if is_compared { OR_EMPTY_TEXT } else { OR_EMPTY }]);
                     copied = end;
                 }
             }
@@ -171,8 +174,8 @@ mod tests {
         let (false_ones, true_ones) = (
             ["locale", "locale == 'en'", "'en' == locale", "locale in ['en', 'de']", "'e' in locale", "locale|lower == 'en'",
              "locale|int > 0", "locale is defined", "payload.absent == 1", "payload.empty == 1", "payload['absent'] == 1",
-             "n is not even", "-n > 0"],
-            ["locale != 'en'", "not locale", "locale not in ['en']", "locale is undefined", "locale is not defined",
+             "n is not even", "-n > 0", "locale != ''", "payload.empty != ''"],
+            ["locale == ''", "locale != 'en'", "not locale", "locale not in ['en']", "locale is undefined", "locale is not defined",
              "locale|default('en') == 'en'", "name == 'private' and n + 1 == 5", "payload.tags[1] == 'b'", "n is divisibleby(2)",
              "payload.tags|length == 2", "payload.tags|sort(reverse=true)|first == 'b'", "range(n)|length == 4", "n is eq n"],
         );

@@ -4,7 +4,7 @@ use std::fs;
 
 use mysql_async::prelude::Queryable;
 use serde_json::{Value, json};
-use testkit::{FakeFcm, RelayCommand, Reply, Status, eventually};
+use testkit::{FakeFcm, RelayCommand, Reply, Status};
 
 use crate::{
     outbox::{Outbox, documented, money_for, refusal, shipped, transfers},
@@ -134,6 +134,8 @@ async fn a_misspelt_or_mistyped_field_stops_the_start_and_is_named() {
         ("apns.payload.aps.badge = 'one'", "K.apns.payload.aps.badge must be a whole number"),
         ("webpush.fcm_options.url = 'u'", "K.webpush.fcm_options.url"),
         ("android.priority = 'urgent'", "one of: NORMAL, HIGH"),
+        ("apns.payload.asp.alert = 'Hi'", "K.apns.payload has no `aps`"),
+        ("apns.payload.sound = 'default'", "K.apns.payload has no `aps`"),
         ("android.data.from = 'x'", "reserved"),
     ] {
         let error = refusal(&Setup::with_templates(&format!("[K]\n{line}")).await.command).await;
@@ -203,17 +205,15 @@ async fn a_token_that_fcm_calls_invalid_is_cleared_only_once_others_are_accepted
     let (garbage, fine) = (stack.db.add_member("garbage").await, stack.db.add_member("fine").await);
     let _relay = stack.relay().start().await;
 
-    let first = stack.db.push(garbage).await;
-    stack.db.wait_for_row(first, "it is tried", |row| row.error().starts_with("INVALID_ARGUMENT")).await;
+    let end = async |member, status| stack.db.wait_for_status(stack.db.push(member).await, status).await;
+
+    assert!(end(garbage, Status::Failed).await.error().starts_with("INVALID_ARGUMENT"));
     assert_eq!(stack.db.token_of(garbage).await.as_deref(), Some("garbage"));
 
-    let mut others = stack.db.add_members(5).await.into_iter().cycle();
-    eventually("the token is cleared", async || {
-        stack.db.wait_for_status(stack.db.push(others.next().unwrap()).await, Status::Sent).await;
-        stack.db.token_of(garbage).await.is_none()
-    })
-    .await;
-    stack.db.wait_for_status(first, Status::Failed).await;
-    stack.db.wait_for_status(stack.db.push(fine).await, Status::Failed).await;
-    assert_eq!(stack.db.token_of(fine).await.as_deref(), Some("fine"));
+    for member in stack.db.add_members(3).await {
+        end(member, Status::Sent).await;
+    }
+    end(garbage, Status::Failed).await;
+    end(fine, Status::Failed).await;
+    assert_eq!((stack.db.token_of(garbage).await, stack.db.token_of(fine).await), (None, Some("fine".into())));
 }

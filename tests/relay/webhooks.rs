@@ -199,7 +199,7 @@ async fn a_bad_webhook_setting_stops_the_start_without_showing_a_secret() {
         (with("secrets", r#"["whsec_aGlkZGVu"]"#), "24"),
         (with("sign", "false"), "sign"),
         (with("bearer_token", "Bearer hidden"), "without `Bearer`"),
-        (with("bearer_token_file", "no-such-file"), "bearer_token_file"),
+        (with("bearer_token_file", "hidden"), "bearer_token_file"),
         (with("bearer_token", "hidden").set("webhooks.default.headers.authorization", "hidden"), "twice"),
         (with("headers.webhook_id", "hidden"), "set by the relay"),
         (with("headers.transfer_encoding", "hidden"), "would break the request"),

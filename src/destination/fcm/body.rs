@@ -67,6 +67,14 @@ pub fn check_template(content: Content<'_>, has_receipt: bool) -> Result<(), Str
     if platforms.contains_key("android") && platforms.contains_key("android_v2") {
         return Err("android_v2 cannot go with `android`; keep one of them".into());
     }
+    // `payload` takes any key of the app's own, so its one name that matters is checked apart.
+    let is_visible = |value: &Value| ["alert", "badge", "sound"].iter().any(|name| value.get(name).is_some());
+    if let Some(payload @ Value::Object(members)) = platforms.get("apns").and_then(|apns| apns.get("payload"))
+        && !members.contains_key("aps")
+        && members.values().chain([payload]).any(is_visible)
+    {
+        return Err("apns.payload has no `aps`; put alert, badge and sound under apns.payload.aps".into());
+    }
     match data_keys(&content).find(|key| *key == ID_KEY || is_reserved(key, has_receipt)) {
         Some(key) => Err(format!("{key}: that name is reserved for fcm; choose another")),
         None => Ok(()),

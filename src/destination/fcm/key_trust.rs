@@ -7,7 +7,7 @@ use std::{
     hash::{BuildHasher, RandomState},
 };
 
-use crate::row::{Fault, Outcome};
+use crate::row::{Cause, Fault, Outcome};
 
 const REMEMBERED_TOKENS: usize = 32;
 /// Different tokens that must have been accepted for each one that was not the project's.
@@ -27,7 +27,14 @@ impl KeyTrust {
             Ok(()) => self.remember(token, true),
             Err(failure) if failure.fault == Fault::SuspectKey => {
                 self.remember(token, false);
-                return Err(if self.is_trusted() { failure.blame(Fault::SuspectToken) } else { failure });
+                let fault = match (failure.cause, self.is_trusted()) {
+                    // No other key would make this text a token, so waiting cannot help.
+                    (Cause::InvalidArgument, true) => Fault::DeadToken,
+                    (Cause::InvalidArgument, false) => Fault::Permanent,
+                    (_, true) => Fault::SuspectToken,
+                    (_, false) => Fault::SuspectKey,
+                };
+                return Err(failure.blame(fault));
             }
             Err(_) => {}
         }
@@ -56,7 +63,7 @@ mod tests {
     use super::*;
     use crate::{
         policy::simulation::{Run, any_magnitude, for_seeds, scenario, simulate, stream},
-        row::{Cause, Status},
+        row::Status,
     };
 
     /// Each row goes to the token of its number in `tokens`.

@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, bail};
+use anyhow::{Context, bail, ensure};
 use hyper::header::HeaderValue;
 use parking_lot::Mutex;
 use secrecy::ExposeSecret;
@@ -40,6 +40,8 @@ impl BearerToken {
 }
 
 fn read(file: &Path) -> anyhow::Result<HeaderValue> {
+    // The error of reading it would show a token that was given in place of the path.
+    ensure!(file.exists(), "there is no such file; give the path of a file that holds the token");
     authorization(&read_text(file)?)
 }
 

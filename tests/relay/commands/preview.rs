@@ -68,14 +68,14 @@ async fn values_on_the_command_line_need_no_database_and_a_failure_gives_its_cau
 #[tokio::test]
 async fn a_webhooks_body_is_shown_byte_for_byte_and_not_posted() {
     let outbox = Outbox::new().await;
-    let payload = r#"{"b": 1,  "a": 2}"#;
-    let id = outbox.insert(&format!("payload = '{payload}', created_at = FROM_UNIXTIME(1800000000.5)")).await;
+    let payload = r#"{"b": 1,  "a": "a-recipients-long-name"}"#;
+    let id = outbox.insert(&format!("payload = '{payload}', recipient = 'a-recipients-long-name', created_at = FROM_UNIXTIME(1800000000.5)")).await;
 
     let mut preview = run(&outbox.relay(), &format!("preview {id} --json")).await.expect_success().json();
 
     // `headers::` compares those with what is sent.
     preview.as_object_mut().unwrap().remove("headers");
-    let expected = json!({ "destination": "default", "message_id": "1-1800000000500000", "body": payload, "json": { "a": 2, "b": 1 } });
+    let expected = json!({ "destination": "default", "message_id": "1-1800000000500000", "body": payload, "json": { "a": "a-recipients-long-name", "b": 1 } });
     assert_eq!(preview, expected);
     assert!(run(&outbox.relay(), "preview 1").await.stdout.ends_with(&format!("\n{payload}\n")));
     assert!(outbox.hook.requests().is_empty());
