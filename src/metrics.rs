@@ -30,6 +30,7 @@ pub struct Metrics {
     pub binlog_enabled: IntGauge,
     pub binlog_connected: IntGauge,
     pub binlog_missed_rows: IntCounter,
+    pub vanished_rows: IntCounter,
     pub pending_rows: IntGauge,
     pub oldest_pending_age: Gauge,
     pub scheduled_rows: IntGauge,
@@ -75,6 +76,10 @@ impl Metrics {
             binlog_missed_rows: add.counter(
                 "binlog_missed_rows_total",
                 "New rows that the poller claimed although the binlog was connected when they were written.",
+            )?,
+            vanished_rows: add.counter(
+                "vanished_rows_total",
+                "Rows that were deleted in the transaction that inserted them, and so never sent.",
             )?,
             pending_rows: add.gauge("pending_rows", "PENDING rows, without those scheduled for later.")?,
             oldest_pending_age: add

@@ -790,3 +790,16 @@ tests:
         eval_time: 70m
         exp_samples:
           - {labels: '{alertname="OutboxRelayPurgeIncomplete", severity="ticket"}', value: 1}
+
+  - name: rows that their writer deletes at once are a page
+    interval: 1m
+    input_series:
+      - *running
+      - series: outbox_relay_vanished_rows_total{job="outbox-relay", instance="a"}
+        values: 0x10 1x20
+    promql_expr_test:
+      - {expr: *firing, eval_time: 10m, exp_samples: []}
+      - expr: *firing
+        eval_time: 12m
+        exp_samples:
+          - {labels: '{alertname="OutboxRelayRowsVanishing", severity="page"}', value: 1}

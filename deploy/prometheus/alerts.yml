@@ -116,6 +116,13 @@ groups:
 
       # The oldest row's age would not do: one row on its last retry is old too. No backoff step of the
       # shipped configurations lasts 13 minutes, but the slow lane's does.
+      - alert: OutboxRelayRowsVanishing
+        expr: max by (job) (increase(outbox_relay_vanished_rows_total[10m])) > 0
+        labels: {severity: page}
+        annotations:
+          summary: The writer deletes rows in the transaction that inserts them.
+          runbook: docs/runbook.md#outboxrelayrowsvanishing
+
       - alert: OutboxRelayStalled
         expr: |
           max by (job) (outbox_relay_pending_rows) > 0

@@ -5,7 +5,7 @@ use std::{fs, io::Write, path::Path};
 use anyhow::{Context, ensure};
 use clap::{Args, ValueEnum};
 
-use super::output::print;
+use super::output::{print, shell_word};
 
 #[derive(Args)]
 pub struct Options {
@@ -85,14 +85,7 @@ pub fn run(options: &Options, config: &Path) -> anyhow::Result<()> {
     print(&format!("\nNext, set {} in {}. Then:", preset.keys_to_set, config.display()))?;
     let commands = [("migrate", "creates the table"), ("doctor", "checks the set-up"), ("run", "delivers")];
     for (command, purpose) in &commands[usize::from(!preset.has_own_table)..] {
-        print(&format!("  outbox-relay {command:7} --config {}   # {purpose}", shell_word(config)))?;
+        print(&format!("  outbox-relay {command:7} --config {}   # {purpose}", shell_word(&config.to_string_lossy())))?;
     }
     Ok(())
-}
-
-/// The path as it can be pasted into a shell.
-fn shell_word(path: &Path) -> String {
-    let text = path.display().to_string();
-    let is_plain = text.chars().all(|c| c.is_alphanumeric() || "/._-".contains(c));
-    if is_plain { text } else { format!("'{}'", text.replace('\'', r"'\''")) }
 }

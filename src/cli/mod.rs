@@ -1,5 +1,6 @@
 //! The command line.
 
+mod adopt;
 mod doctor;
 mod filter;
 mod health;
@@ -49,6 +50,9 @@ enum Command {
     /// Write a commented configuration, and its templates, to --config or relay.toml
     #[command(after_help = examples(&["init --preset rental", "init --preset webhook"]))]
     Init(init::Options),
+    /// Fit the relay to an outbox table that you have. Writes --config or relay.toml, and SQL beside it
+    #[command(after_help = examples(&["adopt outbox_event", r#"adopt outbox_event --apply --pending "status = 'NEW'""#]))]
+    Adopt(adopt::Args),
     #[command(flatten)]
     Configured(Box<Configured>),
     /// Print a shell's completion script
@@ -118,8 +122,13 @@ pub fn main() -> ExitCode {
 }
 
 fn execute(cli: Cli) -> anyhow::Result<Exit> {
+    let new_config = cli.config.as_deref().unwrap_or(Path::new("relay.toml"));
     match cli.command {
-        Command::Init(options) => init::run(&options, cli.config.as_deref().unwrap_or(Path::new("relay.toml")))?,
+        Command::Init(options) => init::run(&options, new_config)?,
+        Command::Adopt(args) => {
+            logging::start_lossless(&Log::default());
+            return block_on(adopt::run(new_config, args));
+        }
         Command::Completions { shell } => {
             // Through a buffer, because `generate` panics if the reader has gone.
             let mut script = Vec::new();
@@ -149,10 +158,7 @@ fn execute_with(config: Config, command: Configured) -> anyhow::Result<Exit> {
             None
         }
     };
-    // One thread is enough to keep a MySQL server busy, and spares each row the hand-offs between threads.
-    // Few events a tick keep few replies in memory at once.
-    let runtime = tokio::runtime::Builder::new_current_thread().max_io_events_per_tick(64).enable_all().build()?;
-    let result = runtime.block_on(async {
+    block_on(async {
         match command {
             Configured::Run => relay::run(config).await.map(|()| Exit::Done),
             Configured::Migrate => migrate::run(&config).await.map(|()| Exit::Done),
@@ -166,7 +172,14 @@ fn execute_with(config: Config, command: Configured) -> anyhow::Result<Exit> {
             Configured::Cancel(args) => mend::run(&config, Mend::Cancel, args).await,
             Configured::Purge(args) => purge::run(&config, args).await,
         }
-    });
+    })
+}
+
+fn block_on(command: impl Future<Output = anyhow::Result<Exit>>) -> anyhow::Result<Exit> {
+    // One thread is enough to keep a MySQL server busy, and spares each row the hand-offs between threads.
+    // Few events a tick keep few replies in memory at once.
+    let runtime = tokio::runtime::Builder::new_current_thread().max_io_events_per_tick(64).enable_all().build()?;
+    let result = runtime.block_on(command);
     // A name lookup or a write to a full pipe must not hold up the exit.
     runtime.shutdown_background();
     result

@@ -25,7 +25,7 @@ pub trait Report: Serialize {
 impl Format {
     pub fn print(self, report: &impl Report) -> anyhow::Result<()> {
         let text = if self.json { serde_json::to_string_pretty(report)? } else { report.text() };
-        print(&escape_lines(&text))
+        print_escaped(&text)
     }
 }
 
@@ -35,6 +35,11 @@ pub fn print(text: &str) -> anyhow::Result<()> {
         Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(error.into()),
         _ => Ok(()),
     }
+}
+
+/// For a text that has parts from the database.
+pub fn print_escaped(text: &str) -> anyhow::Result<()> {
+    print(&escape_lines(text))
 }
 
 /// Says something on standard error, apart from the result.
@@ -69,6 +74,17 @@ pub fn table<Line: IntoIterator<Item: AsRef<str>>>(lines: impl IntoIterator<Item
     }
     table.column_iter_mut().for_each(|column| _ = column.set_padding((0, 2)));
     table.trim_fmt()
+}
+
+/// The text as it can be pasted into a shell.
+pub fn shell_word(text: &str) -> String {
+    if text.chars().all(|c| c.is_alphanumeric() || "/._-".contains(c)) {
+        text.to_owned()
+    } else if text.contains('\'') && !text.contains(['"', '$', '`', '\\', '!']) {
+        format!("\"{text}\"")
+    } else {
+        format!("'{}'", text.replace('\'', r"'\''"))
+    }
 }
 
 /// Cuts a text that would make a table too wide.

@@ -29,25 +29,25 @@ pub fn read_text(path: &Path) -> anyhow::Result<String> {
 }
 
 pub fn read_toml<T: DeserializeOwned>(path: &Path) -> anyhow::Result<T> {
-    read_toml_with_overrides(path, [])
+    parse_toml(path, &read_text(path)?, [])
 }
 
-pub fn read_toml_with_overrides<T: DeserializeOwned>(
+pub fn parse_toml<T: DeserializeOwned>(
     path: &Path,
+    text: &str,
     environment: impl IntoIterator<Item = (OsString, OsString)>,
 ) -> anyhow::Result<T> {
-    let text = read_text(path)?;
     let overrides = overrides(environment)?;
     // An override's span lies past the file's end, by its position in `overrides`.
     let first_override = text.len() + 1;
     let place = |span: Option<Range<usize>>| match span.map(|span| span.start) {
         Some(start) if start >= first_override => overrides[start - first_override].variable.clone(),
-        Some(start) => format!("{}, line {}", path.display(), line_of(&text, start)),
+        Some(start) => format!("{}, line {}", path.display(), line_of(text, start)),
         None => path.display().to_string(),
     };
 
-    let mut document = DeTable::parse(&text).map_err(|error| {
-        let line = error.span().and_then(|span| text.lines().nth(line_of(&text, span.start) - 1)).unwrap_or_default();
+    let mut document = DeTable::parse(text).map_err(|error| {
+        let line = error.span().and_then(|span| text.lines().nth(line_of(text, span.start) - 1)).unwrap_or_default();
         let key = key_on(line).map(|key| format!("{key}: ")).unwrap_or_default();
         anyhow!(
             "{}: {key}not valid TOML: {}{}",

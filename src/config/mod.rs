@@ -23,7 +23,7 @@ pub use self::{
     destinations::{DestinationSection, Fcm, Priority, Stdout, Webhook},
     file::{read_text, read_toml},
     retry::Retry,
-    values::{Origin, Schedule, Span},
+    values::{OnSent, Origin, Schedule, Span},
 };
 use crate::row::Status;
 
@@ -59,12 +59,18 @@ pub struct Config {
 impl Config {
     /// Reads the file, lays the environment over it, and checks the keys against each other.
     pub fn load(path: &Path) -> anyhow::Result<Self> {
-        let mut config: Self = file::read_toml_with_overrides(path, std::env::vars_os())?;
+        let config = Self::parse(path, &read_text(path)?)?;
+        rules::check(&config).with_context(|| format!("{}, with any OUTBOX_RELAY_ overrides", path.display()))?;
+        Ok(config)
+    }
+
+    /// As [`Config::load`] for a file that has this text, but it may be unfinished.
+    pub fn parse(path: &Path, text: &str) -> anyhow::Result<Self> {
+        let mut config: Self = file::parse_toml(path, text, std::env::vars_os())?;
         config.anchor_paths(path.parent().unwrap_or(Path::new("")));
         if let Some(retention) = &mut config.retention {
             retention.acks.clone_from(&config.acks);
         }
-        rules::check(&config).with_context(|| format!("{}, with any OUTBOX_RELAY_ overrides", path.display()))?;
         Ok(config)
     }
 
@@ -104,11 +110,12 @@ pub struct Outbox {
     /// Absent, the table is the relay's own.
     pub columns: Option<Columns>,
     pub statuses: Statuses,
+    pub on_sent: Option<OnSent>,
 }
 
 impl Default for Outbox {
     fn default() -> Self {
-        Self { table: "outbox".into(), columns: None, statuses: Statuses::default() }
+        Self { table: "outbox".into(), columns: None, statuses: Statuses::default(), on_sent: None }
     }
 }
 
@@ -144,6 +151,29 @@ pub struct Columns {
     pub destination: Option<String>,
     pub ordering_key: Option<String>,
     pub key_leased: Option<String>,
+    pub sequence: Option<String>,
+}
+
+impl Columns {
+    /// Each key that is set, and its column.
+    pub fn by_key(&self) -> impl Iterator<Item = (&'static str, &String)> {
+        let keys = [
+            ("id", Some(&self.id)),
+            ("status", Some(&self.status)),
+            ("retry_count", Some(&self.retry_count)),
+            ("next_retry_at", Some(&self.next_retry_at)),
+            ("last_error", Some(&self.last_error)),
+            ("created_at", Some(&self.created_at)),
+            ("updated_at", Some(&self.updated_at)),
+            ("deliver_at", self.deliver_at.as_ref()),
+            ("expires_at", self.expires_at.as_ref()),
+            ("destination", self.destination.as_ref()),
+            ("ordering_key", self.ordering_key.as_ref()),
+            ("key_leased", self.key_leased.as_ref()),
+            ("sequence", self.sequence.as_ref()),
+        ];
+        keys.into_iter().filter_map(|(key, column)| Some((key, column?)))
+    }
 }
 
 impl Default for Columns {
@@ -161,6 +191,7 @@ impl Default for Columns {
             destination: None,
             ordering_key: None,
             key_leased: None,
+            sequence: None,
         }
     }
 }

@@ -99,6 +99,31 @@ impl<'de> Deserialize<'de> for Origin {
     }
 }
 
+/// How the application marks a row that has been sent.
+#[derive(Debug, Clone, PartialEq, Deserialize)]
+#[serde(from = "String")]
+pub enum OnSent {
+    Delete,
+    /// What follows SET in an UPDATE.
+    Assign(String),
+}
+
+impl From<String> for OnSent {
+    fn from(text: String) -> Self {
+        let text = text.trim().trim_end_matches(';');
+        if text.eq_ignore_ascii_case("delete") { Self::Delete } else { Self::Assign(text.to_owned()) }
+    }
+}
+
+impl fmt::Display for OnSent {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Delete => "delete",
+            Self::Assign(assignments) => assignments,
+        })
+    }
+}
+
 pub fn zone<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Tz, D::Error> {
     let text = String::deserialize(deserializer)?;
     text.trim().parse().map_err(|_| {

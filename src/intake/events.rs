@@ -1,26 +1,23 @@
 //! Reads new rows' ids, and nothing else, out of binlog events. What it cannot read makes the poller look.
 
-use std::{
-    panic::{AssertUnwindSafe, catch_unwind},
-    time::Duration,
-};
+use std::time::{Duration, Instant};
 
 use mysql_async::{
     BinlogStream,
     binlog::{
         EventType,
-        events::{Event, EventData, RowsEventData, TableMapEvent},
-        value::BinlogValue,
+        events::{Event, EventData},
     },
 };
 
 use super::Router;
 use crate::{
-    dispatch::Hint,
-    row::{RowId, Time, between},
-    store::IdLayout,
+    dispatch::{Context, Hint},
+    row::{Time, between},
+    store::{InsertedIds, KEEP_THE_ROWS},
 };
 
+const REPORT_INTERVAL: Duration = Duration::from_secs(60);
 const MARIADB_GTID: u8 = 162;
 /// The compressed forms of a query and of the two kinds of insert.
 const MARIADB_COMPRESSED: [u8; 3] = [165, 166, 169];
@@ -31,12 +28,20 @@ pub struct Reader<'a> {
     table_id: Option<u64>,
     committed_at: Time,
     /// Of the transaction under way.
-    has_read_ids: bool,
+    inserted: InsertedIds,
+    /// When rows that vanish were last logged.
+    reported_at: Option<Instant>,
 }
 
 impl<'a> Reader<'a> {
     pub fn new(router: &'a Router) -> Self {
-        Self { router, table_id: None, committed_at: router.context.store.now(), has_read_ids: false }
+        Self {
+            router,
+            table_id: None,
+            committed_at: router.context.store.now(),
+            inserted: InsertedIds::default(),
+            reported_at: None,
+        }
     }
 
     /// Returns whether the event came from the log itself, as a heartbeat does not.
@@ -50,6 +55,9 @@ impl<'a> Reader<'a> {
                 return false;
             }
             Ok(WRITE_ROWS_EVENT | WRITE_ROWS_EVENT_V1) => self.read_insert(event, stream).await,
+            Ok(DELETE_ROWS_EVENT | DELETE_ROWS_EVENT_V1) if !self.inserted.is_empty() => {
+                self.read_delete(event, stream)
+            }
             Ok(GTID_EVENT | ANONYMOUS_GTID_EVENT | GTID_TAGGED_LOG_EVENT) => self.begin_transaction(event),
             Ok(QUERY_EVENT | EXECUTE_LOAD_QUERY_EVENT | INCIDENT_EVENT) => self.read_statement(event),
             Ok(XID_EVENT) => self.note_lag(),
@@ -71,7 +79,7 @@ impl<'a> Reader<'a> {
         let micros = if micros == 0 { (u64::from(event.header().timestamp()) + 1) * 1_000_000 } else { micros };
         let now = self.router.context.store.now();
         self.committed_at = Time::from_timestamp_micros(micros as i64).map_or(now, |time| time.min(now));
-        self.has_read_ids = false;
+        self.inserted = InsertedIds::default();
         self.note_lag();
     }
 
@@ -103,16 +111,34 @@ impl<'a> Reader<'a> {
             self.table_id = Some(rows.table_id());
         }
         // The rest of a large transaction is left to a sweep, so that it pushes no other row's id out of the queue.
-        if self.has_read_ids && self.router.is_crowded() {
+        if !self.inserted.is_empty() && self.router.is_crowded() {
             return self.router.sweep();
         }
-        // The decoder can panic on a column type that it does not know.
-        match catch_unwind(AssertUnwindSafe(|| ids(&rows, table, store.id_layout()))) {
-            Ok(Some(ids)) => {
-                self.has_read_ids = true;
-                self.router.hint(ids.into_iter().map(|id| Hint::committed(id, self.committed_at)).collect());
+        let layout = store.id_layout();
+        let Some(values) = layout.values(&rows, table) else { return self.router.ring() };
+        let hint = |value| Some(Hint::committed(layout.id_type.read_binlog(value)?, self.committed_at));
+        match values.iter().map(hint).collect() {
+            Some(hints) => self.router.hint(hints),
+            None => self.router.ring(),
+        }
+        self.inserted.add(values);
+    }
+
+    fn read_delete(&mut self, event: &Event, stream: &BinlogStream) {
+        let Context { store, metrics, .. } = &*self.router.context;
+        if let Ok(Some(EventData::RowsEvent(rows))) = event.read_data()
+            && self.table_id == Some(rows.table_id())
+            && let Some(deleted) = stream.get_tme(rows.table_id()).and_then(|it| store.id_layout().values(&rows, it))
+            && let count @ 1.. = self.inserted.remove(&deleted)
+        {
+            metrics.vanished_rows.inc_by(count as u64);
+            if self.reported_at.is_none_or(|at| at.elapsed() >= REPORT_INTERVAL) {
+                self.reported_at = Some(Instant::now());
+                tracing::error!(
+                    rows = metrics.vanished_rows.get(),
+                    "rows are lost: the writer deletes them in the transaction that inserts them; {KEEP_THE_ROWS}"
+                );
             }
-            _ => self.router.ring(),
         }
     }
 }
@@ -122,16 +148,4 @@ fn is_transaction_control(statement: &[u8]) -> bool {
     matches!(statement, b"BEGIN" | b"COMMIT")
         || statement.starts_with(b"SAVEPOINT ")
         || statement.starts_with(b"ROLLBACK TO ")
-}
-
-fn ids(rows: &RowsEventData<'_>, table: &TableMapEvent<'_>, layout: IdLayout) -> Option<Vec<RowId>> {
-    // With more columns the id is still in place: MariaDB logs hidden ones at the end.
-    let present = rows.columns_after_image().filter(|_| table.columns_count() >= layout.column_count as u64)?;
-    // A minimal row image leaves columns out and shifts the rest.
-    let position = present.get(layout.position)?.then(|| present[..layout.position].count_ones())?;
-    let id_of = |row: Option<mysql_async::binlog::row::BinlogRow>| match row?.as_ref(position)? {
-        BinlogValue::Value(value) => layout.id_type.read_binlog(value),
-        _ => None,
-    };
-    rows.rows(table).map(|images| id_of(images.ok()?.1)).collect()
 }

@@ -87,6 +87,10 @@ impl Change {
         Self { status, retry_count: row.retry_count, next_retry_at: None, last_error, accepted }
     }
 
+    pub fn is_lease(&self) -> bool {
+        self.status == Status::Pending && self.retry_count > 0 && self.last_error.is_none()
+    }
+
     /// Stays PENDING and spends no retry.
     pub fn waiting(row: &Row, until: Option<Time>, last_error: Option<String>) -> Self {
         Self { next_retry_at: until, ..Self::ended(row, Status::Pending, last_error) }

@@ -11,7 +11,7 @@ use mysql_async::{
 };
 use mysql_common::proto::codec::error::PacketCodecError;
 
-use super::{Error, IdType, Origin, Result, Store, pool::Session};
+use super::{Error, IdLayout, Origin, Result, Store, pool::Session};
 
 pub const HEARTBEAT: Duration = Duration::from_millis(500);
 /// The driver holds an event of any table in memory, several times over. A larger one ends the stream, and the next
@@ -20,16 +20,8 @@ const LARGEST_EVENT: usize = 16_000_000;
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct LogEnd {
-    file: Vec<u8>,
+    pub(super) file: Vec<u8>,
     position: u64,
-}
-
-/// Where a row event has the id.
-#[derive(Debug, Clone, Copy)]
-pub struct IdLayout {
-    pub id_type: IdType,
-    pub position: usize,
-    pub column_count: usize,
 }
 
 impl Session {
@@ -38,7 +30,7 @@ impl Session {
         if self.is_mysql_since((8, 2, 0)) { "SHOW BINARY LOG STATUS" } else { "SHOW MASTER STATUS" }
     }
 
-    async fn log_end(&mut self) -> Result<LogEnd> {
+    pub(super) async fn log_end(&mut self) -> Result<LogEnd> {
         let end = self.rows(self.show_log_status()).await.map_err(no_grant)?.pop();
         let end = end.and_then(|mut cells| Some(LogEnd { file: cells.bytes()?, position: cells.number()? }));
         end.ok_or_else(|| Error::Unfit("the server's binlog is off; start it with --log-bin".into()))

@@ -227,22 +227,24 @@ impl ClaimTransaction {
                 )
             }
         };
-        let sql = format!("SELECT {}, UTC_TIMESTAMP(6) FROM {rows_wanted} FOR UPDATE SKIP LOCKED", table.row_columns());
+        let (columns, tail) = (table.row_columns(), table.due_index.tail_columns());
+        let sql = format!("SELECT {columns}{tail}, UTC_TIMESTAMP(6) FROM {rows_wanted} FOR UPDATE SKIP LOCKED");
         let asked = Instant::now();
         let locked = self.session.rows(&sql).await?;
         let answered = Instant::now();
 
-        let (mut rows, mut time, mut last_wall) = (Vec::with_capacity(locked.len()), None, None);
+        let (mut rows, mut time, mut cursor) = (Vec::with_capacity(locked.len()), None, None);
         for mut cells in locked {
             let (row, wall) = table.read_row(&mut cells, last_known_time)?;
+            let tail = table.due_index.read_tail(&mut cells);
             if time.is_none() {
                 time = Some(cells.utc()?);
             }
+            if Some(rows.len() + 1) == limit {
+                cursor = Some(Cursor::after(wall, tail, row.id.clone()));
+            }
             rows.push(row);
-            last_wall = wall;
         }
-        let cursor =
-            rows.last().filter(|_| Some(rows.len()) == limit).map(|row| Cursor::after(last_wall, row.id.clone()));
         Ok((rows, Moment { time: time.unwrap_or(last_known_time), asked, answered }, cursor))
     }
 }

@@ -4,6 +4,7 @@ use std::{cmp::Reverse, sync::Arc};
 
 use super::{
     Error, Pool, Result, Store,
+    keyset::{Position, SortedIndex},
     sql::{Cells, id_literal, literal},
     table::Table,
     time_column::TimeColumn,
@@ -29,39 +30,41 @@ pub struct Walk {
     pub status: Status,
     pub(super) condition: String,
     /// `None` is the primary key, and then the order is that of the ids.
-    index: Option<String>,
-    /// The last row's `created_at` as MySQL wrote it, and its id.
-    after: Option<(Option<Vec<u8>>, RowId)>,
+    index: Option<SortedIndex>,
+    /// By `created_at`.
+    after: Option<Position>,
     is_finished: bool,
 }
 
 impl Walk {
-    pub(super) fn new(status: Status, condition: String, index: Option<String>) -> Self {
+    pub(super) fn new(status: Status, condition: String, index: Option<SortedIndex>) -> Self {
         Self { status, condition, index, after: None, is_finished: false }
     }
 
-    fn place(&self, table: &Table) -> String {
-        let Table { id, created_at, .. } = table;
-        let Some((last_created, last_id)) = &self.after else { return "TRUE".to_owned() };
-        let later_id = format!("{id} > {}", id_literal(last_id));
-        match (&self.index, last_created.as_ref().map(literal)) {
-            (None, _) => later_id,
-            (Some(_), None) => format!("({created_at} IS NOT NULL OR ({created_at} IS NULL AND {later_id}))"),
-            (Some(_), Some(last)) => format!("({created_at} > {last} OR ({created_at} = {last} AND {later_id}))"),
-        }
+    /// The due index narrows the rows down to one status, but leaves the sorting to the server.
+    pub(super) fn along_due_index(status: Status, condition: String, table: &Table) -> Self {
+        Self::new(status, condition, Some(SortedIndex { tail: Vec::new(), ..table.due_index.clone() }))
     }
 
     /// The part of a SELECT after FROM, without the order.
     pub(super) fn rows(&self, table: &Table) -> String {
-        let index = self.index.as_deref().unwrap_or("PRIMARY");
-        format!("{} FORCE INDEX ({index}) WHERE {} AND {}", table.name, self.condition, self.place(table))
+        let Table { name, id, created_at, .. } = table;
+        let place = match (&self.after, &self.index) {
+            (None, _) => "TRUE".to_owned(),
+            (Some(last), None) => format!("{id} > {}", id_literal(&last.id)),
+            (Some(last), Some(index)) => index.after(&created_at.name, id, last),
+        };
+        let index = self.index.as_ref().map_or("PRIMARY", |index| &index.name);
+        format!("{name} FORCE INDEX ({index}) WHERE {} AND {place}", self.condition)
     }
 
+    /// The index's tail follows `columns`.
     fn select(&self, table: &Table, columns: &str, direction: &str, limit: usize) -> String {
-        let Table { id, created_at, .. } = table;
-        let by_age = if self.index.is_some() { format!("{created_at} {direction}, ") } else { String::new() };
-        let rows = self.rows(table);
-        format!("SELECT {columns} FROM {rows} ORDER BY {by_age}{id} {direction} LIMIT {limit}")
+        let (tail, order) = match &self.index {
+            Some(index) => (index.tail_columns(), index.order(&table.created_at.name, &table.id, direction)),
+            None => (String::new(), format!("{} {direction}", table.id)),
+        };
+        format!("SELECT {columns}{tail} FROM {} ORDER BY {order} LIMIT {limit}", self.rows(table))
     }
 }
 
@@ -80,10 +83,12 @@ impl Table {
         self.deliver_at.as_ref().filter(|_| status != Status::Sent)
     }
 
-    /// Along an index that starts with the status. The due index does, but leaves the sorting to the server.
+    /// Along an index that starts with the status.
     fn walk_within(&self, status: Status, filter: &Filter) -> Walk {
-        let by_age = self.purge_index.as_ref().filter(|_| self.purge_index_has_status);
-        Walk::new(status, self.matches(status, filter), Some(by_age.unwrap_or(&self.due_index).clone()))
+        match self.purge_index_has_status {
+            true => Walk::new(status, self.matches(status, filter), self.purge_index.clone()),
+            false => Walk::along_due_index(status, self.matches(status, filter), self),
+        }
     }
 
     pub(super) fn matches(&self, status: Status, filter: &Filter) -> String {
@@ -175,15 +180,16 @@ impl Store {
         }
         let table = self.table();
         let sql = walk.select(&table, &format!("{}, {}", table.created_at, table.id), "ASC", limit);
-        let (mut ids, mut last_created) = (Vec::new(), None);
+        let mut ids = Vec::new();
         let read = |row| {
             let mut cells = Cells::from(row);
-            last_created = cells.bytes();
-            ids.push(table.read_id(&mut cells));
+            let (created_at, id) = (cells.bytes(), table.read_id(&mut cells));
+            let tail = walk.index.as_ref().map(|index| index.read_tail(&mut cells)).unwrap_or_default();
+            walk.after = id.clone().ok().map(|id| Position { first: created_at.map(literal), tail, id });
+            ids.push(id);
         };
         self.pool.session().await?.patient().each_row(&sql, read).await?;
         let ids = ids.into_iter().collect::<Result<Vec<_>>>()?;
-        walk.after = ids.last().map(|id| (last_created, id.clone()));
         walk.is_finished = ids.len() < limit;
         Ok(ids)
     }

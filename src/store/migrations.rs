@@ -13,7 +13,7 @@ use super::{
 
 const HISTORY: &str = "outbox_relay_migrations";
 /// An ALTER waits for the table's open transactions, and meanwhile every writer waits for the ALTER.
-const BRIEF_LOCK_WAIT: &str = "SET lock_wait_timeout = 1";
+pub(super) const BRIEF_LOCK_WAIT: &str = "SET lock_wait_timeout = 1";
 const LOCK_WAIT_SECONDS: u32 = 300;
 
 /// The steps that make one table, oldest first. A released step never changes.
@@ -35,7 +35,7 @@ struct Step {
 impl Migrations {
     pub const OUTBOX: Self = Self {
         name: "outbox",
-        if_taken: "describe it in [outbox.columns], or set another outbox.table",
+        if_taken: "run `outbox-relay adopt` for it, or set another outbox.table",
         steps: &[
             Step { sql: include_str!("../../migrations/outbox/0001_create.sql"), column: "pending_key" },
             Step { sql: include_str!("../../migrations/outbox/0002_add_headers.sql"), column: "headers" },
@@ -84,7 +84,7 @@ impl Pool {
         }
 
         let has = async |session: &mut Session, step: &Step| {
-            Ok::<_, Error>(Schema::read(session, table).await?.column("", step.column).is_ok())
+            Ok::<_, Error>(Schema::read(session, table).await?.find(step.column).is_some())
         };
         let mut applied = Vec::new();
         for (version, step) in (1..).zip(migrations.steps).skip(current) {
@@ -109,7 +109,7 @@ impl Pool {
 }
 
 /// Tries a change of the schema again while open transactions keep it from the table.
-async fn patiently<T, F: Future<Output = Result<T>>>(table: &str, change: impl FnMut() -> F) -> Result<T> {
+pub(super) async fn patiently<T, F: Future<Output = Result<T>>>(table: &str, change: impl FnMut() -> F) -> Result<T> {
     let tries = ConstantBuilder::new().with_delay(Duration::from_secs(2)).with_max_times(100);
     let changed = change.retry(tries).when(|error| matches!(error, Error::Locked(_)));
     let changed = changed.notify(|_, _| tracing::warn!(table, "waiting for the table's open transactions to end"));

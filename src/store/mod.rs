@@ -1,6 +1,7 @@
 //! Everything that is said to MySQL. No statement here waits for a row lock.
 
 mod address;
+pub mod adopt;
 mod backends;
 mod backlog;
 mod binlog;
@@ -13,14 +14,18 @@ mod find;
 mod grace;
 mod held;
 mod ids;
+mod keyset;
 mod load;
 pub mod mend;
 mod migrations;
+mod on_sent;
 mod ordering;
 mod pool;
 mod purge;
 pub mod receipts;
 mod replica;
+mod requirements;
+mod row_events;
 mod rows;
 mod runs;
 mod scan;
@@ -41,7 +46,7 @@ use parking_lot::{Mutex, RwLock};
 pub use self::{
     address::Address,
     backlog::Backlog,
-    binlog::{HEARTBEAT, IdLayout, LogEnd, check_event_size, stream_error},
+    binlog::{HEARTBEAT, LogEnd, check_event_size, stream_error},
     claim::{Capacity, ClaimOutcome, ClaimTransaction, Committed, Selection},
     claimed::Claimed,
     error::{Error, Result},
@@ -51,6 +56,7 @@ pub use self::{
     migrations::Migrations,
     pool::{Access, Origin, Pool},
     purge::Guards,
+    row_events::{IdLayout, InsertedIds, KEEP_THE_ROWS},
     runs::Successor,
     scan::{Cursor, Route},
     settle::Settled,
@@ -129,6 +135,7 @@ impl Store {
                     .explain(|error| format!("cannot claim rows: {error}; SKIP LOCKED needs MySQL 8.0 or MariaDB 10.6"))
             },
         )?;
+        table.check_on_sent(&mut session, self.now()).await?;
         // InnoDB refuses to log a READ COMMITTED write as a statement.
         if session.row("SELECT @@log_bin AND @@binlog_format = 'STATEMENT'").await?.flag() {
             return Err(Error::Unfit(

@@ -32,6 +32,7 @@ struct Entry {
     proxy: RowId,
     id: RowId,
     is_leased: bool,
+    sequence: Option<i128>,
 }
 
 impl Table {
@@ -56,12 +57,13 @@ impl Table {
             literal(&self.name)
         );
         // Whole queues in one pass, key by key, cost least where they are short. A list of keys might be scanned for.
-        let limit = (queues.len() * SHORT_QUEUE).min(MOST_ENTRIES);
+        // That pass takes the index's order for the key's, which further columns in the index would spoil.
+        let limit = if ordering.index.tail.is_empty() { (queues.len() * SHORT_QUEUE).min(MOST_ENTRIES) } else { 0 };
         let sql = format!(
             "SELECT {id}, GET_LOCK({name}, 0) FROM {proxy_rows}; \
-             SELECT relay_proxy, {id}, {} FROM (SELECT {id} AS relay_proxy, {key} AS relay_key FROM {proxy_rows}) relay_keys \
+             SELECT relay_proxy, {} FROM (SELECT {id} AS relay_proxy, {key} AS relay_key FROM {proxy_rows}) relay_keys \
              STRAIGHT_JOIN {} AND {key} = relay_key LIMIT {limit}",
-            self.is_leased(ordering),
+            self.entry_columns(ordering),
             self.pending_by_key(ordering),
         );
         let mut answers = session.rows(&sql).await?.into_iter();
@@ -82,13 +84,19 @@ impl Table {
         let in_flight = self.in_flight_among(session, &entries, now).await?;
         // The leased ones last, so that each finds its place.
         entries.sort_by_key(|entry| entry.is_leased);
-        for Entry { proxy, id, is_leased } in entries {
+        let sequences = entries.iter().filter_map(|entry| Some((entry.id.clone(), entry.sequence?)));
+        let has_leased = entries.last().is_some_and(|entry| entry.is_leased);
+        let sequences: HashMap<_, _> = if has_leased { sequences.collect() } else { HashMap::new() };
+        for Entry { proxy, id, is_leased, .. } in entries {
             let queue = queues.entry(proxy).or_default();
             match is_leased {
                 false => queue.front.push(id),
                 true if in_flight.contains(&id) => queue.is_leased = true,
                 // Its lease has lapsed.
-                true => queue.front.insert(queue.front.partition_point(|earlier| *earlier < id), id),
+                true => {
+                    let is_earlier = |other: &RowId| (sequences.get(other), other) < (sequences.get(&id), &id);
+                    queue.front.insert(queue.front.partition_point(is_earlier), id);
+                }
             }
         }
         Ok(queues.into_values().collect())
@@ -97,10 +105,11 @@ impl Table {
     /// Statements that read a key's leased rows, and then its first `depth` others. The other way round, a row that is
     /// settled between the two would be in neither.
     fn front_of(&self, ordering: &Ordering, key: &OrderingKey, proxy: &RowId, depth: usize) -> String {
-        let (id, is_leased) = (&self.id, self.is_leased(ordering));
+        let (order, is_leased) = (self.order_in_a_key(ordering), self.is_leased(ordering));
         let rows = format!("{} AND {} = {}", self.pending_by_key(ordering), ordering.key, literal(&key.0));
-        let select = format!("SELECT {}, {id}, {is_leased} FROM {rows} AND {is_leased} =", id_literal(proxy));
-        format!("{select} 1; {select} 0 ORDER BY {id} LIMIT {depth};")
+        let select =
+            format!("SELECT {}, {} FROM {rows} AND {is_leased} =", id_literal(proxy), self.entry_columns(ordering));
+        format!("{select} 1; {select} 0 ORDER BY {order} LIMIT {depth};")
     }
 
     /// The part of a SELECT after FROM, along the key's index. More conditions can follow.
@@ -113,22 +122,35 @@ impl Table {
         ordering.leased.clone().unwrap_or_else(|| self.is_in(RowState::Leased))
     }
 
+    fn order_in_a_key(&self, ordering: &Ordering) -> String {
+        ordering.sequence.iter().fold(self.id.clone(), |id, sequence| format!("{sequence}, {id}"))
+    }
+
+    /// What follows the proxy in an [`Entry`].
+    fn entry_columns(&self, ordering: &Ordering) -> String {
+        let always = format!("{}, {}", self.id, self.is_leased(ordering));
+        ordering.sequence.iter().fold(always, |list, sequence| format!("{list}, {sequence}"))
+    }
+
     fn read_entries(&self, rows: impl IntoIterator<Item = Cells>) -> Result<Vec<Entry>> {
         let read = |mut cells: Cells| {
-            Ok(Entry { proxy: self.read_id(&mut cells)?, id: self.read_id(&mut cells)?, is_leased: cells.flag() })
+            let (proxy, id) = (self.read_id(&mut cells)?, self.read_id(&mut cells)?);
+            Ok(Entry { proxy, id, is_leased: cells.flag(), sequence: cells.number() })
         };
         rows.into_iter().map(read).collect()
     }
 
-    /// A row that has been settled since it was read counts too: its holder looks for the key's next row.
+    /// A row that has been settled or deleted since it was read counts too: its holder looks for the key's next row.
     async fn in_flight_among(&self, session: &mut Session, entries: &[Entry], now: Time) -> Result<HashSet<RowId>> {
         let leased: Vec<_> = entries.iter().filter(|entry| entry.is_leased).map(|entry| &entry.id).collect();
-        let mut in_flight = HashSet::new();
+        let mut in_flight: HashSet<_> = leased.iter().copied().cloned().collect();
         if !leased.is_empty() {
             let sql = format!("SELECT {} FROM {} WHERE {}", self.row_columns(), self.by_id(), self.has_id(leased));
             for mut cells in session.rows(&sql).await? {
                 let (row, _) = self.read_row(&mut cells, now)?;
-                in_flight.extend((row.state != RowState::Leased || row.is_in_flight(now)).then_some(row.id));
+                if row.state == RowState::Leased && !row.is_in_flight(now) {
+                    in_flight.remove(&row.id);
+                }
             }
         }
         Ok(in_flight)
@@ -152,10 +174,11 @@ impl Store {
         let in_order = ordering.leased.iter().fold(key.clone(), |columns, leased| format!("{columns}, {leased}"));
         let sql = format!(
             "SELECT (SELECT {id} FROM {} \
-                     AND {key} = relay_keys.relay_key AND {} = 0 ORDER BY {in_order}, {id} LIMIT 1) \
+                     AND {key} = relay_keys.relay_key AND {} = 0 ORDER BY {in_order}, {} LIMIT 1) \
              FROM ({wanted}) relay_keys",
             table.pending_by_key(ordering),
-            table.is_leased(ordering)
+            table.is_leased(ordering),
+            table.order_in_a_key(ordering)
         );
         let firsts = self.pool.session().await?.rows(&sql).await?;
         Ok(firsts.into_iter().filter_map(|mut cells| table.read_id(&mut cells).ok()).collect())

@@ -283,6 +283,12 @@ impl Session {
         self
     }
 
+    /// For a change of a table of any size. The session's settings may be changed, so it is not used again.
+    pub fn for_administration(mut self) -> Self {
+        (self.timeout, self.is_pooled) = (Duration::from_secs(7 * 86_400), false);
+        self
+    }
+
     /// Keeps the connection after a refusal: for a SELECT, or for a caller that undoes what came before it.
     pub fn surviving_refusals(mut self) -> Self {
         self.survives_refusal = true;

@@ -101,27 +101,20 @@ impl Store {
     pub async fn delete(&self, walk: &Walk, ids: &[RowId], guards: &Guards) -> Result<usize> {
         let table = self.table();
         let Table { name, id, .. } = &*table;
-        let select = |ids: &[RowId], condition: &str| {
-            format!("SELECT {id} FROM {} WHERE {id} IN ({}) AND {condition}", table.by_id(), id_list(ids))
-        };
         let mut session = self.pool.transaction().await?;
         let mut locks = vec!["TRUE".to_owned()];
         locks.extend(guards.parents.iter().map(|parent| parent.is_locked(&table, &session)));
         locks.extend(guards.indexes.iter().filter_map(|index| entry_is_locked(index, &table)));
-        let guarded = session.rows(&select(ids, &locks.join(" AND "))).await.map_err(|error| {
+        let lock =
+            format!("SELECT {id} FROM {} WHERE {id} IN ({}) AND {}", table.by_id(), id_list(ids), locks.join(" AND "));
+        let guarded = session.rows(&lock).await.map_err(|error| {
             error.explain(|error| {
                 format!("cannot lock the rows or their parents: {error}; `outbox-relay doctor` prints the GRANT")
             })
         })?;
         let guarded = guarded.into_iter().map(|mut cells| table.read_id(&mut cells)).collect::<Result<Vec<_>>>()?;
 
-        // A plain DELETE may scan a small table, index hint or not, and then waits for other rows' locks.
-        let sql = format!(
-            "DELETE doomed FROM ({} LIMIT {} FOR UPDATE SKIP LOCKED) unlocked \
-             STRAIGHT_JOIN {name} doomed FORCE INDEX (PRIMARY) ON doomed.{id} = unlocked.{id}",
-            select(&guarded, &walk.condition),
-            ids.len()
-        );
+        let sql = table.delete(&format!("{id} IN ({}) AND {}", id_list(&guarded), walk.condition), ids.len());
         let count = session.execute(&sql).await.map_err(|error| {
             error.explain(|error| format!("cannot delete rows: {error}; the relay's user needs DELETE on {name}"))
         })?;

@@ -156,7 +156,7 @@ impl ClaimTransaction {
                 continue;
             };
             key.has_waiting_rows = true;
-            if key.is_long && key.front.last().is_some_and(|end| row.id > *end) && has_waited(&row, now) {
+            if key.is_long && has_waited(&row, now) && !key.front.contains(&row.id) {
                 self.block(row, now);
             }
         }

@@ -9,7 +9,8 @@ use chrono::NaiveDateTime;
 
 use super::{
     Result, Store,
-    sql::{id_list, id_literal, literal, time_literal},
+    keyset::Position,
+    sql::{id_list, literal, time_literal},
     table::Table,
 };
 use crate::row::{RowId, RowState, Status, Time, Verdict};
@@ -35,7 +36,7 @@ enum Place {
     #[default]
     Start,
     From(Time),
-    After(Option<NaiveDateTime>, RowId),
+    After(Position),
 }
 
 impl Cursor {
@@ -43,8 +44,8 @@ impl Cursor {
         Self(Place::From(time))
     }
 
-    pub(super) fn after(next_retry_at: Option<NaiveDateTime>, id: RowId) -> Self {
-        Self(Place::After(next_retry_at, id))
+    pub(super) fn after(next_retry_at: Option<NaiveDateTime>, tail: Vec<Option<String>>, id: RowId) -> Self {
+        Self(Place::After(Position { first: next_retry_at.map(time_literal), tail, id }))
     }
 }
 
@@ -78,15 +79,10 @@ impl Table {
         let place = match &after.0 {
             Place::Start => "TRUE".to_owned(),
             Place::From(time) => format!("{next} >= {}", next.literal(*time)),
-            Place::After(None, last) => {
-                format!("({next} IS NOT NULL OR ({next} IS NULL AND {id} > {}))", id_literal(last))
-            }
-            Place::After(Some(wall), last) => {
-                let wall = time_literal(*wall);
-                format!("({next} > {wall} OR ({next} = {wall} AND {id} > {}))", id_literal(last))
-            }
+            Place::After(position) => self.due_index.after(&next.name, id, position),
         };
-        format!("{} AND {place} AND {condition} ORDER BY {next}, {id} LIMIT {limit}", self.pending_on(route))
+        let order = self.due_index.order(&next.name, id, "ASC");
+        format!("{} AND {place} AND {condition} ORDER BY {order} LIMIT {limit}", self.pending_on(route))
     }
 
     fn pending_on(&self, route: &Route) -> String {
@@ -178,13 +174,14 @@ impl Store {
             end = format!("{next} <= {}", time_literal(next.latest_wall(now + self.rules.head_start + SWEEP_SKEW)));
         }
         let sql = format!(
-            "SELECT {id}, {next}, {created_at}, {is_new}, {is_leased}, {updated_at} FROM {}",
+            "SELECT {id}, {next}, {created_at}, {is_new}, {is_leased}, {updated_at}{} FROM {}",
+            table.due_index.tail_columns(),
             table.page(route, after, &end, limit)
         );
         let page = self.pool.session().await?.rows(&sql).await?;
 
-        let (is_full, mut swept) = (page.len() == limit, Swept::default());
-        for mut cells in page {
+        let mut swept = Swept::default();
+        for (number, mut cells) in (1..).zip(page) {
             let (id, next_wall, created_wall) = (table.read_id(&mut cells)?, cells.wall(), cells.wall());
             let (is_new, is_leased, updated) =
                 (cells.flag(), cells.flag(), cells.wall().map(|wall| updated_at.past(wall, now)));
@@ -201,7 +198,9 @@ impl Store {
             } else {
                 swept.first_lease_end = swept.first_lease_end.into_iter().chain(lease_end).min();
             }
-            swept.cursor = is_full.then(|| Cursor::after(next_wall, id));
+            if number == limit {
+                swept.cursor = Some(Cursor::after(next_wall, table.due_index.read_tail(&mut cells), id));
+            }
         }
         self.retain_unclaimed(&mut swept.found);
         Ok(swept)
@@ -217,7 +216,8 @@ impl Store {
         places.dedup();
         places.extend(next.nullable.then(|| format!("{next} IS NULL")));
         let (columns, rows) = (table.row_columns(), table.pending_on(route));
-        let (is_new, newest_first) = (table.is_in(RowState::New), format!("ORDER BY {next} DESC, {id} DESC"));
+        let (is_new, newest_first) =
+            (table.is_in(RowState::New), format!("ORDER BY {}", table.due_index.order(&next.name, id, "DESC")));
         let select = |place| {
             format!(
                 "SELECT {columns} FROM ( \

@@ -2,6 +2,7 @@
 
 use super::{
     Error, Result,
+    keyset::SortedIndex,
     pool::Session,
     sql::{identifier, literal},
 };
@@ -17,15 +18,18 @@ pub(super) struct Schema {
 pub(super) struct Column {
     pub name: String,
     pub position: usize,
-    /// In lower case, as in `bigint unsigned` or `varchar(500)`.
+    /// As in `bigint unsigned`, `varchar(500)` or `enum('NEW','SENT')`.
     pub definition: String,
     pub nullable: bool,
+    pub default: Option<String>,
     extra: String,
 }
 
 pub(super) struct Index {
     pub name: String,
     pub is_unique: bool,
+    /// As a FULLTEXT or SPATIAL index is not.
+    pub is_btree: bool,
     /// `None` for a part that cannot give rows in the column's order: a prefix, an expression, a descending one.
     pub parts: Vec<Option<String>>,
 }
@@ -35,12 +39,13 @@ impl Schema {
         let described = session.rows(&format!("SHOW COLUMNS FROM {}", identifier(table))).await?;
         let columns = described.into_iter().enumerate().map(|(position, mut row)| {
             let (name, definition, nullable) = (row.text(), row.text(), row.text());
-            let (_key, _default, extra) = (row.bytes(), row.bytes(), row.text());
+            let (_key, default, extra) = (row.bytes(), row.text(), row.text());
             Column {
                 name: name.unwrap_or_default(),
                 position,
-                definition: definition.unwrap_or_default().to_lowercase(),
+                definition: definition.unwrap_or_default(),
                 nullable: nullable.as_deref() == Some("YES"),
+                default,
                 extra: extra.unwrap_or_default().to_lowercase(),
             }
         });
@@ -60,6 +65,7 @@ impl Schema {
                 _ => indexes.push(Index {
                     name,
                     is_unique: text("Non_unique").as_deref() == Some("0"),
+                    is_btree: text("Index_type").as_deref() == Some("BTREE"),
                     parts: vec![part],
                 }),
             }
@@ -74,29 +80,40 @@ impl Schema {
         Ok(Self { name: table.to_owned(), engine, columns: columns.collect(), indexes })
     }
 
-    /// The column that `outbox.columns.{key}` names.
-    pub fn column(&self, key: &str, name: &str) -> Result<&Column> {
-        self.columns.iter().find(|column| column.name.eq_ignore_ascii_case(name)).ok_or_else(|| {
-            let names: Vec<_> = self.columns.iter().map(|column| column.name.as_str()).collect();
-            Error::Unfit(format!(
-                "table `{}` has no column `{name}`; set outbox.columns.{key} to one of: {}",
-                self.name,
-                names.join(", ")
-            ))
+    pub fn find(&self, name: &str) -> Option<&Column> {
+        self.columns.iter().find(|column| column.name.eq_ignore_ascii_case(name))
+    }
+
+    pub fn column(&self, name: &str) -> Result<&Column> {
+        self.find(name).ok_or_else(|| {
+            Error::Unfit(format!("table `{}` has no column `{name}`; name one of: {}", self.name, self.column_names()))
         })
     }
 
-    /// The quoted name of an index that gives rows in the order of `columns`, and then of the primary key `id`.
-    pub fn index_on(&self, columns: &[&Column], id: &Column) -> Option<String> {
-        let is = |part: &Option<String>, column: &Column| {
-            part.as_ref().is_some_and(|part| part.eq_ignore_ascii_case(&column.name))
+    pub fn column_names(&self) -> String {
+        self.columns.iter().map(|column| column.name.as_str()).collect::<Vec<_>>().join(", ")
+    }
+
+    /// `None` if there is no primary key, or it is not one whole column.
+    pub fn primary_key(&self) -> Option<&Column> {
+        match self.indexes.iter().find(|index| index.name == "PRIMARY")?.parts.as_slice() {
+            [Some(name)] => self.find(name),
+            _ => None,
+        }
+    }
+
+    /// The narrowest index that starts with `columns`, among those that can be paged along.
+    pub fn index_on(&self, columns: &[&str], id: &str) -> Option<SortedIndex> {
+        let is = |part: &Option<String>, name: &str| part.as_ref().is_some_and(|part| part.eq_ignore_ascii_case(name));
+        let fit = |index: &Index| {
+            let (start, rest) = index.parts.split_at_checked(columns.len())?;
+            start.iter().zip(columns).all(|(part, name)| is(part, name)).then_some(())?;
+            let tail = rest.iter().take_while(|part| !is(part, id)).map(|part| {
+                self.find(part.as_ref()?).filter(|column| column.sorts_as_it_compares()).map(Column::quoted)
+            });
+            Some(SortedIndex { name: identifier(&index.name), tail: tail.collect::<Option<_>>()? })
         };
-        let fits = |index: &&Index| {
-            let wanted = columns.iter().copied().chain([id]);
-            (columns.len().max(1)..=columns.len() + 1).contains(&index.parts.len())
-                && index.parts.iter().zip(wanted).all(|(part, column)| is(part, column))
-        };
-        self.indexes.iter().find(fits).map(|index| identifier(&index.name))
+        self.indexes.iter().filter_map(fit).min_by_key(|index| index.tail.len())
     }
 }
 
@@ -138,6 +155,30 @@ impl Column {
             "text" | "mediumtext" | "longtext" => Some(16_000),
             _ => None,
         }
+    }
+
+    /// Empty for another type. A word with a quote in it comes apart.
+    pub fn enum_words(&self) -> impl Iterator<Item = &str> {
+        self.definition.strip_prefix("enum(").unwrap_or_default().split('\'').skip(1).step_by(2)
+    }
+
+    pub fn is_time(&self) -> bool {
+        matches!(self.type_name(), "datetime" | "timestamp")
+    }
+
+    /// An ENUM sorts by its number and compares by its word, and a FLOAT equals no literal.
+    fn sorts_as_it_compares(&self) -> bool {
+        self.integer_bits().is_some()
+            || self.is_time()
+            || matches!(self.type_name(), "char" | "varchar" | "binary" | "varbinary" | "date" | "decimal")
+    }
+
+    pub fn is_auto_increment(&self) -> bool {
+        self.extra.contains("auto_increment")
+    }
+
+    pub fn is_invisible(&self) -> bool {
+        self.extra.contains("invisible")
     }
 
     pub fn is_generated(&self) -> bool {

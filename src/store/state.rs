@@ -26,7 +26,7 @@ impl Store {
     pub fn rows_in(&self, state: RowState) -> Walk {
         let table = self.table();
         let condition = format!("{} AND {}", table.is(Status::Pending), table.is_in(state));
-        Walk::new(Status::Pending, condition, Some(table.due_index.clone()))
+        Walk::along_due_index(Status::Pending, condition, &table)
     }
 }
 

@@ -8,12 +8,14 @@ use chrono_tz::Tz;
 use super::{
     Error, Result,
     ids::IdType,
+    keyset::SortedIndex,
+    requirements,
     schema::{Column, Schema},
     sql::{identifier, literal},
     time_column::TimeColumn,
 };
 use crate::{
-    config::{Outbox, Statuses},
+    config::{Columns, OnSent, Outbox, Statuses},
     row::{Status, Time, hold_mark},
 };
 
@@ -46,10 +48,13 @@ pub(super) struct Table {
     pub destination: Option<Destination>,
     pub ordering: Option<Ordering>,
     /// On (status, next_retry_at), with the destination between them if there is one.
-    pub due_index: String,
+    pub due_index: SortedIndex,
     /// On (status, created_at) or (created_at).
-    pub purge_index: Option<String>,
+    pub purge_index: Option<SortedIndex>,
     pub purge_index_has_status: bool,
+    pub on_sent: Option<OnSent>,
+    /// The application's.
+    pub zone: Tz,
 }
 
 pub(super) struct Destination {
@@ -59,9 +64,13 @@ pub(super) struct Destination {
 
 pub(super) struct Ordering {
     pub key: String,
-    pub index: String,
+    pub index: SortedIndex,
     /// An indexed column that is true while a row with a key is claimed and unsettled.
     pub leased: Option<String>,
+    /// Whether the relay keeps that column up to date, and not the server.
+    pub writes_leased: bool,
+    /// An indexed column that orders a key's rows before the id does.
+    pub sequence: Option<String>,
     /// Whether the key is NULL once its row has ended, so that the index alone answers a lookup.
     pub implies_pending: bool,
 }
@@ -70,17 +79,10 @@ impl Table {
     pub fn fit(schema: &Schema, config: &Outbox, zone: Tz, lease: Duration) -> Result<Self> {
         let fit = Fitter { schema, zone };
         let names = config.columns();
-        if !schema.engine.eq_ignore_ascii_case("InnoDB") {
-            return Err(Error::Unfit(format!(
-                "`{0}` is not an InnoDB table, so its rows cannot be locked; run: ALTER TABLE `{0}` ENGINE = InnoDB",
-                schema.name
-            )));
-        }
+        requirements::check(schema, &names)?;
 
-        let id = schema.column("id", &names.id)?;
-        let is_primary =
-            |index: &super::schema::Index| index.name == "PRIMARY" && index.parts == [Some(id.name.clone())];
-        if !schema.indexes.iter().any(is_primary) {
+        let id = schema.column(&names.id)?;
+        if schema.primary_key().is_none_or(|key| key.name != id.name) {
             return Err(fit.unfit("id", id, "must be the table's whole primary key"));
         }
         let id_type =
@@ -97,14 +99,12 @@ impl Table {
             .filter(|length| last_error.nullable && *length >= SHORTEST_LAST_ERROR)
             .ok_or_else(|| fit.unfit("last_error", last_error, "must allow NULL and hold at least 50 characters"))?;
 
-        let destination = names.destination.as_ref().map(|name| schema.column("destination", name)).transpose()?;
+        let destination = names.destination.as_ref().map(|name| schema.column(name)).transpose()?;
         if let Some(column) = destination.filter(|column| !matches!(column.type_name(), "char" | "varchar")) {
             return Err(fit.unfit("destination", column, "must be CHAR or VARCHAR"));
         }
-        let next_retry_at = fit.writable("next_retry_at", &names.next_retry_at)?;
-        let due_order: Vec<_> = [Some(status), destination, Some(next_retry_at)].into_iter().flatten().collect();
-        let created_at = schema.column("created_at", &names.created_at)?;
-        let by_status_and_age = schema.index_on(&[status, created_at], id);
+        fit.writable("next_retry_at", &names.next_retry_at)?;
+        let by_status_and_age = schema.index_on(&[&names.status, &names.created_at], &names.id);
         let optional_time = |key, name: &Option<String>| name.as_ref().map(|name| fit.time(key, name)).transpose();
 
         Ok(Self {
@@ -127,14 +127,12 @@ impl Table {
             deliver_at: optional_time("deliver_at", &names.deliver_at)?,
             expires_at: optional_time("expires_at", &names.expires_at)?,
             destination: destination.map(|column| Destination { column: column.quoted(), nullable: column.nullable }),
-            ordering: names
-                .ordering_key
-                .as_ref()
-                .map(|key| fit.ordering(key, names.key_leased.as_deref(), status, id, config.is_own_table()))
-                .transpose()?,
-            due_index: fit.index(&due_order, id, "a poll would lock every row")?,
+            ordering: names.ordering_key.as_ref().map(|key| fit.ordering(key, &names, config)).transpose()?,
+            due_index: requirements::due_index(schema, &names).map_err(Error::Unfit)?,
             purge_index_has_status: by_status_and_age.is_some(),
-            purge_index: by_status_and_age.or_else(|| schema.index_on(&[created_at], id)),
+            purge_index: by_status_and_age.or_else(|| schema.index_on(&[&names.created_at], &names.id)),
+            on_sent: config.on_sent.clone(),
+            zone,
         })
     }
 
@@ -167,7 +165,7 @@ impl Fitter<'_> {
     }
 
     fn writable(&self, key: &str, name: &str) -> Result<&Column> {
-        let column = self.schema.column(key, name)?;
+        let column = self.schema.column(name)?;
         if column.is_generated() { Err(self.unfit(key, column, "must not be a generated column")) } else { Ok(column) }
     }
 
@@ -175,7 +173,9 @@ impl Fitter<'_> {
         for status in Status::ALL {
             let word = statuses.word(status);
             let fits = match (column.type_name(), column.integer_bits()) {
-                ("enum", _) => column.definition.contains(&format!("'{}'", word.to_lowercase().replace('\'', "''"))),
+                ("enum", _) => {
+                    column.definition.to_lowercase().contains(&format!("'{}'", word.to_lowercase().replace('\'', "''")))
+                }
                 (_, Some(bits)) => word.parse::<i64>().is_ok_and(|number| {
                     let lowest = if column.is_unsigned() { 0 } else { i64::MIN >> (64 - bits) };
                     number >= lowest && i128::from(number) < i128::from(lowest) + (1 << bits)
@@ -196,7 +196,7 @@ impl Fitter<'_> {
     }
 
     fn time(&self, key: &str, name: &str) -> Result<TimeColumn> {
-        let column = self.schema.column(key, name)?;
+        let column = self.schema.column(name)?;
         let (zone, end) = match column.type_name() {
             "datetime" => (self.zone, LAST_DATETIME),
             "timestamp" => (Tz::UTC, LAST_TIMESTAMP),
@@ -217,32 +217,19 @@ impl Fitter<'_> {
         })
     }
 
-    fn ordering(
-        &self,
-        key: &str,
-        leased: Option<&str>,
-        status: &Column,
-        id: &Column,
-        implies_pending: bool,
-    ) -> Result<Ordering> {
-        let key = self.schema.column("ordering_key", key)?;
-        let leased = leased.map(|name| self.schema.column("key_leased", name)).transpose()?;
-        let order: Vec<_> = [Some(status), Some(key), leased].into_iter().flatten().collect();
-        // A generated key that is NULL once the row has ended needs no status in its index.
-        let index = match self.schema.index_on(&order[1..], id).filter(|_| key.is_generated()) {
-            Some(index) => index,
-            None => self.index(&order, id, "finding a key's first row would read every row")?,
-        };
-        Ok(Ordering { key: key.quoted(), index, leased: leased.map(Column::quoted), implies_pending })
-    }
-
-    fn index(&self, columns: &[&Column], id: &Column, harm: &str) -> Result<String> {
-        self.schema.index_on(columns, id).ok_or_else(|| {
-            let list = columns.iter().map(|column| column.quoted()).collect::<Vec<_>>().join(", ");
-            Error::Unfit(format!(
-                "`{0}` has no index on exactly ({list}), so {harm}; run: ALTER TABLE `{0}` ADD INDEX ({list})",
-                self.schema.name
-            ))
+    fn ordering(&self, key: &str, names: &Columns, config: &Outbox) -> Result<Ordering> {
+        let optional = |name: &Option<String>| name.as_ref().map(|name| self.schema.column(name)).transpose();
+        let (leased, sequence) = (optional(&names.key_leased)?, optional(&names.sequence)?);
+        if let Some(column) = sequence.filter(|column| column.integer_bits().is_none()) {
+            return Err(self.unfit("sequence", column, "must be an integer"));
+        }
+        Ok(Ordering {
+            key: self.schema.column(key)?.quoted(),
+            index: requirements::ordering_index(self.schema, key, names).map_err(Error::Unfit)?,
+            leased: leased.map(Column::quoted),
+            writes_leased: leased.is_some_and(|column| !column.is_generated()),
+            sequence: sequence.map(Column::quoted),
+            implies_pending: config.is_own_table(),
         })
     }
 }

@@ -42,6 +42,14 @@ impl TimeColumn {
         time_literal(self.wall(time))
     }
 
+    /// As [`TimeColumn::literal`], whatever offset the session's zone has.
+    pub fn literal_for_any_session(&self, time: Time) -> String {
+        if self.is_datetime {
+            return self.literal(time);
+        }
+        format!("FROM_UNIXTIME({})", time.min(self.end).format("%s%.6f"))
+    }
+
     /// Rounds up, so that no lease or wait is cut short.
     pub fn ceiling(&self, time: Time) -> Time {
         time.duration_round_up(self.tick).unwrap_or(time)

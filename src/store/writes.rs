@@ -8,7 +8,7 @@ use super::{
     sql::{id_literal, literal},
     table::Table,
 };
-use crate::row::{AcceptedDevices, Change, Row, RowId, Time};
+use crate::row::{AcceptedDevices, Change, Row, RowId, Status, Time};
 
 /// The server tries a CASE's branches one by one for each row, so its cost grows with the square of this.
 const LONGEST_CASE: usize = 100;
@@ -100,10 +100,10 @@ impl Table {
         format!("UPDATE {name} SET {} WHERE FALSE", columns.map(|column| format!("{column} = {column}")).join(", "))
     }
 
-    /// UPDATE statements, each ended by a semicolon, for rows that the transaction has locked.
+    /// Statements, each ended by a semicolon, for rows that the transaction has locked.
     pub fn updates(&self, mut writes: Vec<RowWrite<'_>>) -> String {
         let shape = |RowWrite { change, retry_count, .. }: &RowWrite<'_>| {
-            (change.status as u8, *retry_count, change.next_retry_at.is_some())
+            (change.status as u8, *retry_count, change.next_retry_at.is_some(), change.is_lease())
         };
         writes.sort_unstable_by_key(|write| (shape(write), write.id));
         let mut sql = String::new();
@@ -115,9 +115,15 @@ impl Table {
         sql
     }
 
-    /// For rows that get the same status and count, and all or none a new due time.
+    /// For rows that get the same status and count, and all or none a lease or a new due time.
     fn update(&self, group: &[RowWrite<'_>]) -> String {
         let Change { status, next_retry_at, .. } = group[0].change;
+        let rows = self.has_id(group.iter().map(|write| write.id));
+        let on_sent = self.on_sent.as_ref().filter(|_| *status == Status::Sent);
+        let stamp = |time| match on_sent {
+            Some(_) => self.updated_at.literal_for_any_session(time),
+            None => self.updated_at.literal(time),
+        };
         let mut assignments = vec![
             self.is(*status),
             format!("{} = {}", self.retry_count, group[0].retry_count),
@@ -127,15 +133,20 @@ impl Table {
                 |write| (write.change.last_error.as_deref(), &write.change.accepted),
                 |(text, accepted)| self.error_literal(text, accepted),
             ),
-            self.assign(&self.updated_at.name, group, |write| write.updated_at, |stamp| self.updated_at.literal(stamp)),
+            self.assign(&self.updated_at.name, group, |write| write.updated_at, stamp),
         ];
         if next_retry_at.is_some() {
             let next = &self.next_retry_at;
             let due = |write: &RowWrite<'_>| next.ceiling(write.change.next_retry_at.unwrap_or(write.updated_at));
             assignments.push(self.assign(&next.name, group, due, |due| next.literal(due)));
         }
-        let rows = self.has_id(group.iter().map(|write| write.id));
-        format!("UPDATE {} SET {} WHERE {rows};", self.by_id(), assignments.join(", "))
+        let leased = self.ordering.as_ref().filter(|it| it.writes_leased).and_then(|it| it.leased.as_ref());
+        assignments.extend(leased.map(|column| format!("{column} = {}", group[0].change.is_lease())));
+        let assignments = assignments.join(", ");
+        match on_sent {
+            Some(on_sent) => self.record_send(on_sent, &assignments, &rows, group.len(), group[0].updated_at) + ";",
+            None => format!("UPDATE {} SET {assignments} WHERE {rows};", self.by_id()),
+        }
     }
 
     /// `column = value`, with a CASE for the rows whose value differs from the first row's.

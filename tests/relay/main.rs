@@ -1,6 +1,7 @@
 //! The end-to-end tests: the real binary between a real MySQL and the fakes of `testkit`.
 
 mod acks;
+mod adopt;
 mod backlog;
 mod certificates;
 mod chaos;

@@ -203,11 +203,36 @@ async fn rows_go_in_order_under_any_type_of_key() {
 }
 
 #[tokio::test]
+async fn an_index_that_only_starts_with_the_needed_columns_will_do() {
+    const ROWS: usize = 2500;
+    let (outbox, command) = table_with(
+        "ADD account INT, ADD other INT, DROP KEY due, ADD KEY (status, next_retry_at, other, retry_count), \
+         ADD KEY (status, account, other), ADD KEY (status, created_at, other)",
+    )
+    .await;
+    // Every row has the same times, and the index orders them against their ids. Half of them have a head start.
+    let values =
+        "n, n, IF(n < 20, 1, NULL), NULLIF(-n % 7, -3), NOW() + INTERVAL n DIV 1250 MINUTE, NOW() - INTERVAL 1 SECOND";
+    outbox.insert_many(ROWS, "id, payload, account, other, next_retry_at, created_at", values).await;
+    let command = command.set("outbox.columns.ordering_key", "account").set("poller.head_start", "60s");
+    let _relay = command.start().await;
+
+    outbox.wait_for_count("status = 'SENT' AND updated_at < created_at + INTERVAL 55 SECOND", ROWS).await;
+    let numbers: Vec<usize> = outbox.bodies().iter().map(|body| body.parse().unwrap()).collect();
+    assert_eq!(numbers.len(), ROWS);
+    assert!(numbers.into_iter().filter(|n| *n < 20).is_sorted());
+
+    outbox.db.execute("UPDATE outbox SET created_at = '2020-01-01', updated_at = created_at").await;
+    command.set("retention.batch_size", 70).output(&["purge"]).await.expect_success();
+    assert_eq!(outbox.count("TRUE").await, 0);
+}
+
+#[tokio::test]
 async fn a_table_that_cannot_work_is_refused_with_the_reason() {
     let cases = [
         ("RENAME TO other", None, "check outbox.table"),
         ("ENGINE = MyISAM", None, "ENGINE = InnoDB"),
-        ("DROP last_error", None, "set outbox.columns.last_error to one of"),
+        ("DROP last_error", None, "`last_error` (outbox.columns.last_error)"),
         ("DROP PRIMARY KEY", None, "whole primary key"),
         ("DROP PRIMARY KEY, ADD PRIMARY KEY (id, created_at)", None, "whole primary key"),
         ("MODIFY id DECIMAL(20) NOT NULL", None, "must be an integer, CHAR"),
@@ -224,7 +249,7 @@ async fn a_table_that_cannot_work_is_refused_with_the_reason() {
         ("DROP payload", None, "message.load does not run"),
         ("ADD k CHAR(9)", Some(("outbox.columns.ordering_key", "k")), "ADD INDEX (`status`, `k`)"),
         ("ADD d CHAR(9)", Some(("outbox.columns.destination", "d")), "ADD INDEX (`status`, `d`, `next_retry_at`)"),
-        ("ADD d INT", Some(("outbox.columns.destination", "d")), "must be CHAR or VARCHAR"),
+        ("ADD d INT, ADD KEY (status, d, next_retry_at)", Some(("outbox.columns.destination", "d")), "must be CHAR or VARCHAR"),
         ("FORCE", Some(("outbox.columns.updated_at", "created_at")), "a column of its own"),
         ("FORCE", Some(("outbox.statuses.sent", "PENDING")), "may share a word"),
         ("FORCE", Some(("message.load", "SELECT id, payload FROM outbox")), "has no `:ids`"),

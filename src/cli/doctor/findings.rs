@@ -56,12 +56,13 @@ impl Findings {
         self.add(level, check, detail, Some(fix.to_string()));
     }
 
-    /// Records an error of the relay's own, which names its fix after the last semicolon.
+    /// Records an error of the relay's own, which has a line for each problem, with its fix after the last semicolon.
     pub fn explained<T>(&mut self, check: &str, result: Result<T, impl Display>) -> Option<T> {
         let record = |error| {
-            let text = format!("{error:#}");
-            let (detail, fix) = text.rsplit_once("; ").unwrap_or((&text, "mend that, and run doctor again"));
-            self.fail(check, detail, fix);
+            for line in format!("{error:#}").lines() {
+                let (detail, fix) = line.rsplit_once("; ").unwrap_or((line, "mend that, and run doctor again"));
+                self.fail(check, detail, fix);
+            }
         };
         result.map_err(record).ok()
     }

@@ -54,7 +54,7 @@ async fn check_database(config: &Config, parts: Option<&Parts>, findings: &mut F
     let (mut rows, mut waiting) = findings.explained("table", samples).ok_or("the table's rows")?;
     waiting.retain(|row| rows.iter().all(|recent| recent.id != row.id));
     rows.extend(waiting);
-    zone::check(&store, config, &rows, findings).await;
+    zone::check(&store, &rows, findings).await;
 
     let store = messages::check_statements(pool, &server.account, config, findings).await.ok_or("the load query")?;
     overdue::check(&store, config, findings).await;

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::Findings;
 use crate::{
-    config::Config,
+    config::{Config, OnSent},
     store::{
         Pool, Store,
         checkup::{Account, Server},
@@ -22,7 +22,7 @@ pub async fn check(pool: &Arc<Pool>, server: &Server, config: &Config, findings:
     if config.retention.is_some() {
         check_purge(&store, &server.account, findings).await;
     } else {
-        findings.ok("purge", "there is no [retention], so no row is ever deleted");
+        findings.ok("purge", "there is no [retention], so no row is purged");
     }
     if let Some(acks) = &config.acks {
         check_receipts(&store, &server.account, &acks.table, config, findings).await;
@@ -32,7 +32,8 @@ pub async fn check(pool: &Arc<Pool>, server: &Server, config: &Config, findings:
 
 async fn check_grants(pool: &Arc<Pool>, account: &Account, config: &Config, findings: &mut Findings) -> bool {
     let table = &config.outbox.table;
-    let is_needed = |privilege: &&str| *privilege != "DELETE" || config.retention.is_some();
+    let deletes = config.retention.is_some() || config.outbox.on_sent == Some(OnSent::Delete);
+    let is_needed = |privilege: &&str| *privilege != "DELETE" || deletes;
     let missing = match pool.missing_privileges(&config.outbox).await {
         Ok(missing) => missing.into_iter().filter(is_needed).collect::<Vec<_>>().join(", "),
         Err(error) => {

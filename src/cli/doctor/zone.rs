@@ -10,7 +10,6 @@ use chrono::{Offset, TimeDelta};
 use super::{Findings, findings::Level};
 use crate::{
     cli::output::span,
-    config::Config,
     row::{Row, RowState, Status, Time, between, format_offset, zone_offset},
     store::Store,
 };
@@ -23,7 +22,7 @@ const SKEW: TimeDelta = TimeDelta::minutes(1);
 const COINCIDENCE: TimeDelta = TimeDelta::seconds(10);
 
 /// `rows` starts with the newest.
-pub async fn check(store: &Store, config: &Config, rows: &[Row], findings: &mut Findings) {
+pub async fn check(store: &Store, rows: &[Row], findings: &mut Findings) {
     let (zone, now) = (store.rules.zone, store.now());
     let is_pending = |row: &&Row| row.status == Some(Status::Pending);
     if let Some(held) = rows.iter().find(|row| row.state == RowState::Held).and_then(|row| row.last_error.as_ref()) {
@@ -34,8 +33,8 @@ pub async fn check(store: &Store, config: &Config, rows: &[Row], findings: &mut 
             format!("{SET_THE_ZONE}; if it is right, the next row on time frees them"),
         );
     }
-    if config.outbox.is_own_table() {
-        return findings.ok(CHECK, "the relay's own table does not depend on it");
+    if !store.rules.guards_zone {
+        return findings.ok(CHECK, "the rows' age is in a TIMESTAMP column, which does not depend on it");
     }
     let last_stamp = |row: &Row| last_stamp(row, store.rules.policies.unloaded.ttl);
     // A row from the future that has ended says nothing once newer ones have come.

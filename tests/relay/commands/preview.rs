@@ -69,7 +69,11 @@ async fn values_on_the_command_line_need_no_database_and_a_failure_gives_its_cau
 async fn a_webhooks_body_is_shown_byte_for_byte_and_not_posted() {
     let outbox = Outbox::new().await;
     let payload = r#"{"b": 1,  "a": "a-recipients-long-name"}"#;
-    let id = outbox.insert(&format!("payload = '{payload}', recipient = 'a-recipients-long-name', created_at = FROM_UNIXTIME(1800000000.5)")).await;
+    let id = outbox
+        .insert(&format!(
+            "payload = '{payload}', recipient = 'a-recipients-long-name', created_at = FROM_UNIXTIME(1800000000.5)"
+        ))
+        .await;
 
     let mut preview = run(&outbox.relay(), &format!("preview {id} --json")).await.expect_success().json();
 

@@ -1,0 +1,80 @@
+//! Runs the steps that a table still needs, so that its writers wait for a second at most.
+
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use parking_lot::Mutex;
+
+use super::{Adoption, administration};
+use crate::store::{
+    Error, IdType, Result,
+    migrations::{BRIEF_LOCK_WAIT, patiently},
+    pool::Session,
+    schema::Schema,
+    sql::{id_literal, identifier},
+};
+
+/// The rows that one transaction of the backfill looks at.
+const BATCH: u64 = 5000;
+
+/// How far [`Adoption::apply`] has come.
+#[derive(Default)]
+pub struct Progress {
+    pub step: Mutex<&'static str>,
+    /// While the unsent rows are being marked.
+    pub rows_read: AtomicU64,
+    pub rows_marked: AtomicU64,
+}
+
+impl Adoption {
+    /// Without `marks_unsent` it leaves every row as it is.
+    pub async fn apply(&self, marks_unsent: bool, progress: &Progress) -> Result<()> {
+        let table = &self.schema.name;
+        // Each try looks at the table again, and goes on from where the backfill stopped.
+        let backfill = Mutex::new(marks_unsent.then(|| "TRUE".to_owned()));
+        let run = || async {
+            let mut session = administration(&self.pool).await?;
+            session.execute(BRIEF_LOCK_WAIT).await?;
+            let current = Schema::read(&mut session, table).await?;
+            for step in self.steps(Some(&current)) {
+                *progress.step.lock() = step.purpose;
+                if !step.is_backfill {
+                    session.execute(&step.sql).await?;
+                    continue;
+                }
+                while let Some(start) = { backfill.lock().clone() } {
+                    let rest = self.mark_batch(&mut session, &step.sql, &start, progress).await?;
+                    *backfill.lock() = rest;
+                }
+                progress.rows_read.store(0, Relaxed);
+            }
+            Ok(())
+        };
+        patiently(table, run).await.map_err(|error: Error| {
+            error.explain(|error| {
+                format!("cannot adopt `{table}`: {error}; it needs SELECT, UPDATE, ALTER and INDEX, and is safe to run again")
+            })
+        })
+    }
+
+    /// Goes along the primary key from `start`, a condition on the id. Returns the one for the rows that are left.
+    async fn mark_batch(
+        &self,
+        session: &mut Session,
+        update: &str,
+        start: &str,
+        progress: &Progress,
+    ) -> Result<Option<String>> {
+        let (table, id) = (identifier(&self.schema.name), self.schema.column(&self.mapping.id)?);
+        let (id_type, id) = (IdType::of(id), id.quoted());
+        let find_last = format!("SELECT {id} FROM {table} WHERE {start} ORDER BY {id} LIMIT 1 OFFSET {}", BATCH - 1);
+        let last = session.rows(&find_last).await?.pop().and_then(|mut cells| id_type?.read(cells.bytes()?));
+        let last = last.as_ref().map(id_literal);
+        let end = last.as_ref().map_or("TRUE".to_owned(), |last| format!("{id} <= {last}"));
+        // An index on the application's status would be read whole for each batch.
+        let update = update.replacen(&table, &format!("{table} FORCE INDEX (PRIMARY)"), 1);
+        let marked = session.execute(&format!("{update} AND {start} AND {end}")).await?;
+        progress.rows_marked.fetch_add(marked, Relaxed);
+        progress.rows_read.fetch_add(BATCH, Relaxed);
+        Ok(last.map(|last| format!("{id} > {last}")))
+    }
+}
