@@ -4,7 +4,11 @@ use std::io::BufWriter;
 
 use tracing::Level;
 use tracing_appender::non_blocking::{NonBlockingBuilder, WorkerGuard};
-use tracing_subscriber::{filter::Targets, fmt, prelude::*};
+use tracing_subscriber::{
+    filter::{LevelFilter, Targets},
+    fmt,
+    prelude::*,
+};
 
 use crate::config::{Log, LogFormat, LogLevel};
 
@@ -38,5 +42,7 @@ fn install(config: &Log, writer: impl for<'a> fmt::MakeWriter<'a> + Send + Sync 
     };
     // Libraries' debug output can hold headers and bodies.
     let filter = Targets::new().with_target(env!("CARGO_CRATE_NAME"), level).with_default(level.min(Level::WARN));
+    // This one's errors can too, and each reaches a send anyway.
+    let filter = filter.with_target("lapin", LevelFilter::OFF);
     tracing_subscriber::registry().with(layer).with(filter).init();
 }

@@ -22,6 +22,10 @@ enum Preset {
     Transfer,
     /// Signed webhooks from the relay's own table
     Webhook,
+    /// Kafka records from the relay's own table
+    Kafka,
+    /// RabbitMQ messages from the relay's own table
+    Rabbitmq,
     /// Lines of JSON from the relay's own table, to try the relay with no account
     Stdout,
 }
@@ -53,6 +57,18 @@ impl Preset {
                 config: include_str!("../../config/webhook.toml"),
                 templates: None,
                 keys_to_set: "database.url, webhooks.default.url and webhooks.default.secrets",
+                has_own_table: true,
+            },
+            Self::Kafka => Files {
+                config: include_str!("../../config/kafka.toml"),
+                templates: None,
+                keys_to_set: "database.url and kafka.default.brokers",
+                has_own_table: true,
+            },
+            Self::Rabbitmq => Files {
+                config: include_str!("../../config/rabbitmq.toml"),
+                templates: None,
+                keys_to_set: "database.url and amqp.default.url",
                 has_own_table: true,
             },
             Self::Stdout => Files {

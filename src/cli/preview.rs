@@ -90,6 +90,8 @@ pub struct Preview {
 struct RequestView {
     message_id: String,
     #[serde(skip_serializing_if = "Option::is_none")]
+    topic: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
     key: Option<String>,
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     headers: BTreeMap<String, String>,
@@ -105,6 +107,8 @@ enum Body {
     Text(String),
     #[serde(rename = "body_base64")]
     Base64(String),
+    #[serde(rename = "body")]
+    Tombstone(()),
 }
 
 impl Report for Preview {
@@ -118,6 +122,7 @@ impl Report for Preview {
 impl RequestView {
     fn text(&self, destination: &str) -> String {
         let mut head = vec![["destination", destination], ["message id", &self.message_id]];
+        head.extend(self.topic.iter().map(|topic| ["topic", topic]));
         head.extend(self.key.iter().map(|key| ["key", key]));
         let headers = self.headers.iter().map(|(name, value)| format!("{name}: {value}")).collect::<Vec<_>>();
         head.extend(headers.iter().map(|header| ["header", header]));
@@ -126,6 +131,7 @@ impl RequestView {
             // Other destinations get their bodies byte for byte.
             (_, Some(json)) if destination == "fcm" => format!("{head}\n\n{json:#}"),
             (Body::Text(text), _) => format!("{head}\n\n{text}"),
+            (Body::Tombstone(()), _) => format!("{head}\n\nno value: a tombstone"),
             (Body::Base64(base64), _) => format!("{head}\n\nnot text; in base64: {base64}"),
         }
     }
@@ -195,6 +201,7 @@ impl Previewer<'_> {
                 headers.entry(name).and_modify(|first| *first = format!("{first}, {value}")).or_insert(value);
             }
             let (body, json) = match String::from_utf8(request.body) {
+                _ if request.is_tombstone => (Body::Tombstone(()), None),
                 Ok(text) => {
                     let text = without_tokens(text, secret_sources, request.token.as_deref());
                     let json = serde_json::from_str(&text).ok();
@@ -203,7 +210,7 @@ impl Previewer<'_> {
                 Err(error) => (Body::Base64(BASE64_STANDARD.encode(error.as_bytes())), None),
             };
             let key = request.key.map(|key| String::from_utf8_lossy(&key).into_owned());
-            RequestView { message_id: request.id, key, headers, body, json }
+            RequestView { message_id: request.id, topic: request.topic, key, headers, body, json }
         };
 
         let (mut views, mut failures) = (Vec::new(), Vec::new());

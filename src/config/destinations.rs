@@ -11,6 +11,8 @@ pub enum DestinationSection<'a> {
     Fcm(&'a Fcm),
     Stdout,
     Webhook(&'a Webhook),
+    Kafka(&'a Kafka),
+    Amqp(&'a Amqp),
 }
 
 impl Config {
@@ -19,7 +21,9 @@ impl Config {
         let fcm = self.fcm.iter().map(|fcm| ("fcm", DestinationSection::Fcm(fcm)));
         let stdout = self.stdout.iter().map(|_| ("stdout", DestinationSection::Stdout));
         let webhooks = self.webhooks.iter().map(|(name, hook)| (name.as_str(), DestinationSection::Webhook(hook)));
-        fcm.chain(stdout).chain(webhooks)
+        let kafka = self.kafka.iter().map(|(name, kafka)| (name.as_str(), DestinationSection::Kafka(kafka)));
+        let amqp = self.amqp.iter().map(|(name, amqp)| (name.as_str(), DestinationSection::Amqp(amqp)));
+        fcm.chain(stdout).chain(webhooks).chain(kafka).chain(amqp)
     }
 
     /// The names that rows can be routed to.
@@ -111,3 +115,23 @@ impl Default for Webhook {
 #[derive(Debug, Clone, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Stdout {}
+
+#[derive(Debug, Clone, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Kafka {
+    pub brokers: Option<String>,
+    pub topic: Option<String>,
+    #[serde(deserialize_with = "values::properties")]
+    pub properties: BTreeMap<String, SecretString>,
+}
+
+#[derive(Debug, Clone, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Amqp {
+    pub url: Option<SecretString>,
+    pub exchange: String,
+    pub routing_key: Option<String>,
+    pub ca_file: Option<PathBuf>,
+    pub client_cert_file: Option<PathBuf>,
+    pub client_key_file: Option<PathBuf>,
+}

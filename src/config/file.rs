@@ -124,6 +124,14 @@ impl Override {
             let is_header = section == "headers" && parts.peek().is_none();
             let name = match section.as_str() {
                 "kinds" => part.to_owned(),
+                // Nor can it have a dot.
+                "properties" => [part]
+                    .into_iter()
+                    .chain(parts.by_ref())
+                    .collect::<Vec<_>>()
+                    .join(".")
+                    .to_lowercase()
+                    .replace('_', "."),
                 // A variable's name can have no dash.
                 _ if is_header => part.to_lowercase().replace('_', "-"),
                 _ => part.to_lowercase(),
@@ -132,7 +140,10 @@ impl Override {
             let existing = table.keys().find(|key| is_meant(key.get_ref())).cloned();
             let key = existing.unwrap_or_else(|| Spanned::new(span.clone(), name.clone().into()));
             if parts.peek().is_none() {
-                table.insert(key, respan(self.parsed(is_header || name == "bearer_token"), &span));
+                table.insert(
+                    key,
+                    respan(self.parsed(is_header || section == "properties" || name == "bearer_token"), &span),
+                );
                 break;
             }
             section = name;

@@ -20,7 +20,7 @@ use secrecy::SecretString;
 use serde::Deserialize;
 
 pub use self::{
-    destinations::{DestinationSection, Fcm, Priority, Stdout, Webhook},
+    destinations::{Amqp, DestinationSection, Fcm, Kafka, Priority, Stdout, Webhook},
     file::{read_text, read_toml},
     retry::Retry,
     values::{OnSent, Origin, Schedule, Span},
@@ -38,6 +38,10 @@ pub struct Config {
     pub fcm: Option<Fcm>,
     #[serde(default)]
     pub webhooks: BTreeMap<String, Webhook>,
+    #[serde(default)]
+    pub kafka: BTreeMap<String, Kafka>,
+    #[serde(default)]
+    pub amqp: BTreeMap<String, Amqp>,
     pub stdout: Option<Stdout>,
     #[serde(default)]
     pub binlog: Binlog,
@@ -81,6 +85,9 @@ impl Config {
         for hook in self.webhooks.values_mut() {
             paths.extend([&mut hook.secrets_file, &mut hook.bearer_token_file]);
             paths.extend([&mut hook.ca_file, &mut hook.client_cert_file, &mut hook.client_key_file]);
+        }
+        for amqp in self.amqp.values_mut() {
+            paths.extend([&mut amqp.ca_file, &mut amqp.client_cert_file, &mut amqp.client_key_file]);
         }
         paths.extend(self.acks.iter_mut().map(|acks| &mut acks.secrets_file));
         for path in paths.into_iter().flatten() {
@@ -229,6 +236,7 @@ pub struct Message {
     pub templates: Option<PathBuf>,
     pub single_line: Vec<String>,
     pub json_columns: Vec<String>,
+    pub compact_json: bool,
     pub max_bytes: usize,
     pub id_prefix: String,
     /// Absent, it is on, except for FCM on an application's table.
@@ -242,6 +250,7 @@ impl Default for Message {
             templates: None,
             single_line: Vec::new(),
             json_columns: Vec::new(),
+            compact_json: false,
             max_bytes: 1 << 20,
             id_prefix: String::new(),
             unique_ids: None,

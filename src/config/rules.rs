@@ -64,11 +64,14 @@ fn spans(config: &Config) -> anyhow::Result<()> {
 
 fn destinations(config: &Config) -> anyhow::Result<()> {
     let names = config.destination_names();
-    ensure!(!names.is_empty(), "no destination is configured; add an [fcm], [webhooks.default] or [stdout] section");
+    ensure!(
+        !names.is_empty(),
+        "no destination is configured; add a [webhooks.default], [kafka.default], [amqp.default], [fcm] or [stdout] section"
+    );
     for (index, name) in names.iter().enumerate() {
         ensure!(
             !name.is_empty() && !names[..index].iter().any(|earlier| earlier.eq_ignore_ascii_case(name)),
-            "webhooks.{name}: that name is empty or taken by another destination; choose another"
+            "the destination {name:?}: that name is empty or taken by another destination; choose another"
         );
     }
     ensure!(

@@ -146,3 +146,25 @@ pub fn headers<'de, D: Deserializer<'de>>(deserializer: D) -> Result<BTreeMap<St
     BTreeMap::deserialize(deserializer)
         .map_err(|_| D::Error::custom(r#"expected names with texts in quotes, such as X-Api-Key = "123""#))
 }
+
+/// A client library's settings, as texts. TOML reads `a.b = 1` as a table, and `"a.b" = 1` as one key, which wins.
+pub fn properties<'de, D: Deserializer<'de>>(deserializer: D) -> Result<BTreeMap<String, SecretString>, D::Error> {
+    fn flatten(prefix: &str, table: toml::Table, all: &mut BTreeMap<String, SecretString>) -> Option<()> {
+        for (name, value) in table {
+            let text = match value {
+                toml::Value::Table(inner) => {
+                    flatten(&format!("{prefix}{name}."), inner, all)?;
+                    continue;
+                }
+                toml::Value::Array(_) => return None,
+                toml::Value::String(text) => text,
+                other => other.to_string(),
+            };
+            all.insert(format!("{prefix}{name}"), text.into());
+        }
+        Some(())
+    }
+    let mut all = BTreeMap::new();
+    let flattened = toml::Table::deserialize(deserializer).ok().and_then(|table| flatten("", table, &mut all));
+    flattened.map(|()| all).ok_or_else(|| D::Error::custom(r#"expected settings such as "compression.type" = "zstd""#))
+}

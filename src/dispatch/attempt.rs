@@ -12,8 +12,8 @@ use futures_util::{StreamExt, future::join_all, stream};
 
 use super::{Dispatcher, Hold, Permits, load::LoadedRow};
 use crate::{
-    destination::{Request, in_time, requests},
-    policy::{Judgement, RowHistory},
+    destination::{Request, in_time, requests, timed_out},
+    policy::{self, Judgement, RowHistory},
     row::{
         AcceptedDevices, Cause, Failure, Fault, Outcome, Policy, Row, Settlement, Source, Time, after_attempt, between,
     },
@@ -55,7 +55,9 @@ impl Attempt<'_> {
         };
 
         let replies = self.send_all(&mut sources, policy, permit).await;
-        self.observe_latency(&replies);
+        if let Some(first) = replies.iter().find(|reply| reply.outcome.is_ok()) {
+            self.observe_latency(first.ended_at);
+        }
         // A retry's wait runs from here, however long the verdicts then take.
         let ended_at = replies.last().map_or_else(|| self.claimed.now(), |reply| reply.ended_at);
         if replies.iter().all(|reply| reply.outcome.is_ok()) {
@@ -90,10 +92,8 @@ impl Attempt<'_> {
                 true => Err(not_started("the request to another device failed")),
                 false => Ok(request),
             });
-            let (outcome, judgement) = self.send(request, policy, permit).await.unwrap_or_else(|failure| {
-                let judgement = Judgement::Failed(failure.fault);
-                (Err(failure), judgement)
-            });
+            let send = |start_by| request.map(|request| destination.send(request, start_by));
+            let (outcome, judgement) = self.exchange(policy, permit, send).await;
             is_halted.fetch_or(matches!(judgement, Judgement::Failed(Fault::Destination | Fault::Overload)), Relaxed);
             Reply { place, outcome, judgement, ended_at: self.claimed.now() }
         };
@@ -101,48 +101,54 @@ impl Attempt<'_> {
         stream::iter(requests).enumerate().map(send).buffer_unordered(at_once).collect().await
     }
 
-    /// Fails if the request could not start.
-    async fn send(
+    /// Makes one request, if it may start, and tells the failure policy. `send` gets the time by which it must start.
+    pub async fn exchange<F: Future<Output = Outcome>>(
         &self,
-        request: Result<Request, Failure>,
         policy: &Policy,
         permit: &Permits,
-    ) -> Result<(Outcome, Judgement), Failure> {
+        send: impl FnOnce(Instant) -> Result<F, Failure>,
+    ) -> (Outcome, Judgement) {
         let Dispatcher { context, destination, metrics, limiter, pace, .. } = &**self.dispatcher;
-        let (request, row) = (request?, &self.claimed.row);
+        let expiry = self.claimed.row.expiry(policy.ttl).unwrap_or(Time::MAX_UTC);
+        let started_at = Instant::now();
+        let begun = send(self.claimed.instant_of(expiry))
+            .and_then(|sent| Ok((sent, self.start(policy, permit, expiry, started_at)?)));
+        let (sent, started) = match begun {
+            Ok(begun) => begun,
+            Err(failure) => return (Err(failure.clone()), Judgement::Failed(failure.fault)),
+        };
+
+        metrics.in_flight.inc();
+        let outcome = tokio::time::timeout(context.timeout, sent).await;
+        let outcome = outcome.unwrap_or_else(|_| Err(timed_out(&**destination, context.timeout)));
+        metrics.in_flight.dec();
+        let reply_time = started_at.elapsed();
+        metrics.request_duration.observe(reply_time.as_secs_f64());
+        pace.replied(reply_time);
+        let judgement = limiter.finish(started, &outcome);
+        (outcome, judgement)
+    }
+
+    fn start(&self, policy: &Policy, permit: &Permits, expiry: Time, now: Instant) -> Result<policy::Request, Failure> {
+        let context = &self.dispatcher.context;
         if context.stopping.is_cancelled() {
             return Err(not_started("the relay was stopping"));
         }
         if !self.hold.protects_its_rows() {
             return Err(not_started("the claim's transaction was lost"));
         }
-        let expiry = row.expiry(policy.ttl).unwrap_or(Time::MAX_UTC);
         let last_start_in_lease = self.claimed.claimed_at() + (context.store.rules.lease - context.timeout);
         in_time(self.claimed.instant_of(last_start_in_lease.min(expiry)))?;
-        let started_at = Instant::now();
-        let history = RowHistory::of(row, policy, self.claimed.now(), started_at);
-        let started = permit.start(history).ok_or_else(|| not_started("the destination was paused"))?;
-
-        metrics.in_flight.inc();
-        let sent = destination.send(request, self.claimed.instant_of(expiry));
-        let outcome = tokio::time::timeout(context.timeout, sent).await.unwrap_or_else(|_| {
-            let timeout = humantime::format_duration(context.timeout);
-            Err(Cause::Timeout.because(Fault::Overload, format!("no reply within {timeout}")))
-        });
-        metrics.in_flight.dec();
-        let reply_time = started_at.elapsed();
-        metrics.request_duration.observe(reply_time.as_secs_f64());
-        pace.replied(reply_time);
-        let judgement = limiter.finish(started, &outcome);
-        Ok((outcome, judgement))
+        let history = RowHistory::of(&self.claimed.row, policy, self.claimed.now(), now);
+        permit.start(history).ok_or_else(|| not_started("the destination was paused"))
     }
 
     /// Up to the first device that accepts the row.
-    fn observe_latency(&self, replies: &[Reply]) {
+    pub fn observe_latency(&self, accepted_at: Time) {
         let row = &self.claimed.row;
-        if let Some(first) = replies.iter().find(|reply| reply.outcome.is_ok()).filter(|_| row.accepted.is_empty()) {
+        if row.accepted.is_empty() {
             let since = self.committed_at.filter(|_| row.deliver_at.is_none()).unwrap_or_else(|| row.start());
-            self.dispatcher.metrics.delivery_latency.observe(between(since, first.ended_at).as_secs_f64());
+            self.dispatcher.metrics.delivery_latency.observe(between(since, accepted_at).as_secs_f64());
         }
     }
 
@@ -165,11 +171,7 @@ impl Attempt<'_> {
         let accepted = row.accepted.updated((0..sources.len()).filter_map(device), &newly_accepted.collect::<Vec<_>>());
 
         let judge = |Reply { place, outcome, judgement, .. }| async move {
-            let fault = match judgement {
-                Judgement::Accepted => return None,
-                Judgement::Failed(fault) => fault,
-                Judgement::Undecided(suspect) => limiter.verdict(suspect).await,
-            };
+            let fault = limiter.fault(judgement).await?;
             let failure = outcome.err()?.blame(fault);
             Some(match device(place).filter(|_| fault == Fault::DeadToken) {
                 Some(_) => self.dispatcher.clear_dead_token(&row.id, &sources[place], sources, failure).await,
@@ -184,6 +186,6 @@ impl Attempt<'_> {
     }
 }
 
-fn not_started(why: &str) -> Failure {
+pub(super) fn not_started(why: &str) -> Failure {
     Cause::NotStarted.because(Fault::Nobody, why)
 }

@@ -6,10 +6,7 @@ use std::{
 };
 
 use super::Dispatcher;
-use crate::{
-    policy::Queue,
-    row::{Cause, Fault, Outcome},
-};
+use crate::{destination::check_within, policy::Queue};
 
 /// A pause with no rows to probe with ends through a check, so those come sooner.
 const INTERVAL_IN_A_PAUSE: Duration = Duration::from_secs(15);
@@ -29,7 +26,7 @@ impl Dispatcher {
             });
             if outcome.is_none() && is_wanted {
                 last_check = Instant::now();
-                outcome = self.check().await;
+                outcome = check_within(&*self.destination, self.context.timeout).await;
             }
             if let Some(outcome) = outcome {
                 if let Err(failure) = &outcome {
@@ -40,10 +37,5 @@ impl Dispatcher {
             }
             tokio::time::sleep(interval.min(INTERVAL_IN_A_PAUSE)).await;
         }
-    }
-
-    async fn check(&self) -> Option<Outcome> {
-        let outcome = tokio::time::timeout(self.context.timeout, self.destination.check()?).await;
-        Some(outcome.unwrap_or_else(|_| Err(Cause::Timeout.because(Fault::Unknown, "no reply"))))
     }
 }

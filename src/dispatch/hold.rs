@@ -4,6 +4,7 @@
 //! Claims that come close together share a transaction, so a few connections serve any commit rate.
 
 use std::{
+    collections::VecDeque,
     sync::{
         Arc,
         atomic::{AtomicBool, Ordering::Relaxed},
@@ -66,8 +67,8 @@ enum Phase {
 }
 
 struct RunState {
-    /// The row that is being sent, or is about to be.
-    current: Option<Arc<Claimed>>,
+    /// The rows that are being sent, or are about to be. They get a lease if the hold ends.
+    unanswered: VecDeque<Arc<Claimed>>,
     held_rows: Option<OwnedSemaphorePermit>,
 }
 
@@ -138,11 +139,11 @@ impl Hold {
     }
 
     /// Returns the run's number. `held_rows` is given back when the run or the hold ends.
-    pub fn add_run(&self, first: Arc<Claimed>, held_rows: Option<OwnedSemaphorePermit>) -> usize {
+    pub fn add_run(&self, first_rows: &[Arc<Claimed>], held_rows: Option<OwnedSemaphorePermit>) -> usize {
         let mut state = self.state.lock();
-        state.has_keys |= first.row.ordering_key.is_some();
+        state.has_keys |= first_rows[0].row.ordering_key.is_some();
         state.unfinished_runs += 1;
-        state.runs.push(RunState { current: Some(first), held_rows });
+        state.runs.push(RunState { unanswered: first_rows.iter().cloned().collect(), held_rows });
         state.runs.len() - 1
     }
 
@@ -155,7 +156,7 @@ impl Hold {
         let mut state = self.state.lock();
         let has_time = matches!(state.phase, Phase::Open) && self.time_left() > reply_time * 2;
         if has_time {
-            state.runs[run].current = Some(next.clone());
+            state.runs[run].unanswered.push_back(next.clone());
         }
         has_time
     }
@@ -175,9 +176,19 @@ impl Hold {
         if !matches!(state.phase, Phase::Open) {
             return Some(finished);
         }
-        state.runs[run].current = None;
+        state.runs[run].unanswered.pop_front();
         state.results.push(finished);
         None
+    }
+
+    /// Keeps a run's unanswered rows from getting a lease. Returns false if it is too late for that.
+    pub fn leave_out_rest(&self, run: usize) -> bool {
+        let mut state = self.state.lock();
+        let is_open = matches!(state.phase, Phase::Open);
+        if is_open {
+            state.runs[run].unanswered.clear();
+        }
+        is_open
     }
 
     pub fn end_run(&self, run: usize) {
@@ -236,7 +247,7 @@ impl Hold {
         let transaction = self.wait_until_ready().await;
         let (results, unanswered, unattempted) = {
             let state = &mut *self.state.lock();
-            let unanswered: Vec<_> = state.runs.drain(..).filter_map(|run| run.current).collect();
+            let unanswered: Vec<_> = state.runs.drain(..).flat_map(|run| run.unanswered).collect();
             (std::mem::take(&mut state.results), unanswered, std::mem::take(&mut state.unattempted))
         };
         let answered = results.iter().map(|finished| (&*finished.claimed, Some(&finished.settlement.change)));

@@ -14,7 +14,7 @@ use tokio::sync::Notify;
 use super::Alarm;
 use crate::{
     metrics::DestinationMetrics,
-    policy::{FailurePolicy, Grant, Judgement, Queue, Request, RowHistory, Suspect},
+    policy::{FailurePolicy, Grant, Judgement, Queue, Request, RowHistory},
     row::{Failure, Fault, Outcome},
 };
 
@@ -83,12 +83,17 @@ impl Limiter {
         self.tell(outcome, |policy, now| policy.checked(outcome, now));
     }
 
-    /// Waits, for a second at most, until other rows' results tell whose fault a failure is.
-    pub async fn verdict(&self, suspect: Suspect) -> Fault {
+    /// Waits, for a second at most, until other rows' results tell whose fault a failure is. `None` for a success.
+    pub async fn fault(&self, judgement: Judgement) -> Option<Fault> {
+        let suspect = match judgement {
+            Judgement::Accepted => return None,
+            Judgement::Failed(fault) => return Some(fault),
+            Judgement::Undecided(suspect) => suspect,
+        };
         loop {
             let answered = self.answered.notified();
             if let Some(fault) = self.ask(|policy, now| policy.judge(&suspect, now)) {
-                return fault;
+                return Some(fault);
             }
             let _ = tokio::time::timeout_at(suspect.deadline().into(), answered).await;
         }

@@ -2,6 +2,7 @@
 
 mod alarm;
 mod attempt;
+mod batch;
 mod credentials;
 mod dead_token;
 mod hints;
@@ -137,6 +138,7 @@ impl Dispatcher {
             pace: Pace::new(
                 config.dispatch.hold.map_or(destination.default_hold(), |hold| *hold),
                 context.rate.batch(),
+                destination.batches().is_some(),
             ),
             hints: Hints::default(),
             starting: Default::default(),
@@ -267,7 +269,7 @@ impl Dispatcher {
         let claimed_runs = std::mem::take(&mut outcome.runs);
         let mut add_run = |run: &Vec<Arc<Claimed>>| {
             let share = held_rows.as_mut().and_then(|all| all.split(run.len().min(all.num_permits())));
-            hold.add_run(run[0].clone(), share)
+            hold.add_run(if self.destination.batches().is_some() { run } else { &run[..1] }, share)
         };
         let numbers: Vec<_> = claimed_runs.iter().map(&mut add_run).collect();
         hold.add_unattempted(outcome.settled.iter().cloned().map(|(row, settlement)| Unattempted {

@@ -17,6 +17,8 @@ const WEIGHT: f64 = 1.0 / 16.0;
 pub struct Pace {
     hold: Duration,
     batch: usize,
+    /// Set if a run goes as one batch, and so takes no longer than one row.
+    fixed_run_length: Option<usize>,
     /// A permit for each row that is under a hold and not yet answered.
     held_rows: Arc<Semaphore>,
     averages: Mutex<Averages>,
@@ -32,10 +34,17 @@ struct Averages {
 
 impl Pace {
     /// `rate_batch` is how many rows the rate limit lets go at once.
-    pub fn new(hold: Duration, rate_batch: usize) -> Self {
+    pub fn new(hold: Duration, rate_batch: usize, sends_batches: bool) -> Self {
         let batch = LARGEST_BATCH.min(rate_batch.div_ceil(2));
         let averages = Averages { reply_time: hold / 8, share_within_hold: 1.0, rows_per_run: 1 };
-        Self { hold, batch, held_rows: Semaphore::new(batch * OVERLAPPING_BATCHES).into(), averages: averages.into() }
+        let fixed_run_length = sends_batches.then_some(rate_batch.min(batch * OVERLAPPING_BATCHES));
+        Self {
+            hold,
+            batch,
+            fixed_run_length,
+            held_rows: Semaphore::new(batch * OVERLAPPING_BATCHES).into(),
+            averages: averages.into(),
+        }
     }
 
     /// Zero for a destination that is usually slower: its rows would be locked for longer, and leased all the same.
@@ -71,7 +80,9 @@ impl Pace {
     pub fn capacity(&self, runs: usize, time_left: Duration) -> Capacity {
         // The load, the first send's turn and a slow reply need the rest.
         let replies = time_left.mul_f64(0.7).div_duration_f64(self.reply_time().max(Duration::from_micros(1)));
-        Capacity { runs, rows_per_run: (replies as usize).clamp(1, self.batch * OVERLAPPING_BATCHES), rows: self.batch }
+        let rows_per_run =
+            self.fixed_run_length.unwrap_or((replies as usize).clamp(1, self.batch * OVERLAPPING_BATCHES));
+        Capacity { runs, rows_per_run, rows: self.batch }
     }
 
     pub fn claimed(&self, outcome: &ClaimOutcome) {

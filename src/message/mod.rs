@@ -39,6 +39,7 @@ pub struct Composer {
     id_prefix: String,
     unique_ids: Option<bool>,
     is_own_table: bool,
+    compacts_json: bool,
     /// Absent without `[acks]`.
     pub notary: Option<Arc<Notary>>,
 }
@@ -53,6 +54,7 @@ impl Composer {
             id_prefix: message.id_prefix.clone(),
             unique_ids: message.unique_ids,
             is_own_table: outbox.is_own_table(),
+            compacts_json: message.compact_json,
             notary: notary.map(Arc::new),
         })
     }
@@ -119,6 +121,10 @@ impl<'a> Message<'a> {
         self.source.bytes("key").or_else(|| Some(&self.row.ordering_key.as_ref()?.0))
     }
 
+    pub fn topic(&self) -> Result<Option<&'a str>, Failure> {
+        Ok(self.source.text("topic")?.filter(|topic| !topic.is_empty()))
+    }
+
     pub fn content_type(&self) -> Result<Option<&'a str>, Failure> {
         Ok(self.source.text("content_type")?.map(str::trim).filter(|text| !text.is_empty()))
     }
@@ -160,7 +166,7 @@ impl<'a> Message<'a> {
     /// `payload` byte for byte. If the load query selects none, the kind's template as a JSON object.
     pub fn body(&self) -> Result<Vec<u8>, Failure> {
         if self.source.has("payload") {
-            return Ok(self.payload()?.to_vec());
+            return Ok(if self.composer.compacts_json { compacted(self.payload()?) } else { self.payload()?.to_vec() });
         }
         let members = self.content()?.data.into_iter().map(|(name, text)| (name.into_owned(), text.into()));
         Ok(Value::Object(members.collect()).to_string().into_bytes())
@@ -178,6 +184,17 @@ pub fn json_object(source: &Source, column: &str) -> Result<Option<Map<String, V
         return Ok(None);
     };
     serde_json::from_slice(json).map_err(|error| not_json(column, "a JSON object", &error))
+}
+
+/// JSON without the spaces that MySQL prints between its parts. Keys, numbers and escapes stay as they are.
+fn compacted(json: &[u8]) -> Vec<u8> {
+    let (mut in_string, mut is_escaped) = (false, false);
+    let keep = |byte: &u8| {
+        in_string ^= *byte == b'"' && !is_escaped;
+        is_escaped = *byte == b'\\' && !is_escaped;
+        in_string || !byte.is_ascii_whitespace()
+    };
+    json.iter().copied().filter(keep).collect()
 }
 
 /// A name from a row, for an error.

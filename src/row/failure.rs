@@ -43,7 +43,7 @@ causes! {
     Credentials = "CREDENTIALS",
     /// The URL or the project does not exist, or redirects.
     WrongUrl = "WRONG_URL",
-    /// The destination answered another 4xx.
+    /// The destination answered another 4xx, or the broker refused the message.
     Rejected = "REJECTED",
     /// The recipient's token is NULL or empty.
     NoToken = "NO_TOKEN",
@@ -59,6 +59,10 @@ causes! {
     NoTemplate = "NO_TEMPLATE",
     /// The row names a destination that is not configured.
     NoDestination = "NO_DESTINATION",
+    /// The topic or the exchange does not exist, or the relay may not write to it.
+    NoTopic = "NO_TOPIC",
+    /// No queue is bound to the row's routing key.
+    Unroutable = "UNROUTABLE",
     /// A new row's `created_at` is off by a whole zone offset.
     ZoneMismatch = "ZONE_MISMATCH",
     /// The row waits for an earlier row with its ordering key.

@@ -116,7 +116,10 @@ impl ClaimTransaction {
                 // Another destination's dispatcher finds its own rows.
                 let like = run.first().or_else(|| rows.get(&queue.asked_for[0]));
                 let Some(row) = rows.get(id).or(next_rows.get(id)) else { break };
-                if like.is_some_and(|like| like.destination != row.destination) {
+                // A row that has failed before may well again, and would take the rest back with it.
+                if like.is_some_and(|like| like.destination != row.destination)
+                    || run.first().is_some_and(Row::was_tried)
+                {
                     break;
                 }
                 run.extend(rows.remove(id).or_else(|| next_rows.remove(id)));

@@ -249,7 +249,11 @@ async fn a_table_that_cannot_work_is_refused_with_the_reason() {
         ("DROP payload", None, "message.load does not run"),
         ("ADD k CHAR(9)", Some(("outbox.columns.ordering_key", "k")), "ADD INDEX (`status`, `k`)"),
         ("ADD d CHAR(9)", Some(("outbox.columns.destination", "d")), "ADD INDEX (`status`, `d`, `next_retry_at`)"),
-        ("ADD d INT, ADD KEY (status, d, next_retry_at)", Some(("outbox.columns.destination", "d")), "must be CHAR or VARCHAR"),
+        (
+            "ADD d INT, ADD KEY (status, d, next_retry_at)",
+            Some(("outbox.columns.destination", "d")),
+            "must be CHAR or VARCHAR",
+        ),
         ("FORCE", Some(("outbox.columns.updated_at", "created_at")), "a column of its own"),
         ("FORCE", Some(("outbox.statuses.sent", "PENDING")), "may share a word"),
         ("FORCE", Some(("message.load", "SELECT id, payload FROM outbox")), "has no `:ids`"),

@@ -13,7 +13,9 @@ fn parse(lines: &str) -> Result<Config, toml::de::Error> {
 
 /// Every key under `path`, as the parser lists them when it meets one that it does not know.
 fn keys_under(path: &str) -> BTreeSet<String> {
-    let message = parse(&format!("{path}{UNKNOWN} = 1")).expect_err(path).message().to_owned();
+    // A table of a library's settings takes any key.
+    let message =
+        parse(&format!("{path}{UNKNOWN} = 1")).err().map(|error| error.message().to_owned()).unwrap_or_default();
     if message.starts_with("unknown field") {
         let names = message.split('`').skip(3).step_by(2);
         names.flat_map(|name| keys_under(&format!("{path}{name}."))).collect()

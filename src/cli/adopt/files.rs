@@ -18,6 +18,7 @@ const SIGNATURE: &str =
     "Written by `outbox-relay adopt`, which replaces this file only while it is unedited. Checksum:";
 /// Starts the configuration's line that lets a later run go on with the same flags.
 const FLAGS_LINE: &str = "# Flags: ";
+const COMPACT_JSON: &str = "# As from Debezium's outbox router, the JSON has no spaces.\ncompact_json = true\n";
 const NEW_CONFIG: &str = "[database]\ntime_zone = 'UTC'";
 
 pub struct Files {
@@ -128,6 +129,7 @@ impl Files {
             table = quoted(&self.table),
             on_sent = on_sent,
             columns = columns,
+            compact_json = if adoption.compacts_json() { COMPACT_JSON } else { "" },
             headers = headers.unwrap_or_default(),
             load = quoted(&adoption.load_query()),
         ))

@@ -2,30 +2,27 @@
 
 use std::time::Duration;
 
-use super::Findings;
-use crate::{destination::Destination, row::Cause};
-
-const NETWORK: &str = "check DNS, the firewall and HTTPS_PROXY from this host";
+use super::{Findings, findings::Level};
+use crate::{
+    destination::{Destination, check_within},
+    row::Fault,
+};
 
 pub async fn check(name: &str, destination: &dyn Destination, timeout: Duration, findings: &mut Findings) {
     let check = format!("destination {name}");
-    let Some(trial) = destination.check() else {
-        return findings.ok(&check, "its settings are valid; it was not tried, because that would deliver a message");
-    };
-    match tokio::time::timeout(timeout, trial).await {
-        Ok(Ok(())) => findings.ok(&check, "it accepted a validate_only request"),
-        Ok(Err(failure)) => findings.fail(&check, &failure, fix(failure.cause)),
-        Err(_) => findings.fail(&check, "no reply within dispatch.timeout", NETWORK),
-    }
-}
-
-fn fix(cause: Cause) -> &'static str {
-    match cause {
-        Cause::Credentials => {
-            "use a current key of an account that may send messages, enable the FCM API, and check this host's clock"
+    match check_within(destination, timeout).await {
+        None => findings.ok(&check, "its settings are valid; it was not tried, because that would deliver a message"),
+        Some(Ok(())) => findings.ok(&check, "it answers and accepts the relay's login; nothing was delivered"),
+        Some(Err(failure)) => {
+            // A broker may create a topic at its first message.
+            let level = if failure.fault == Fault::Configuration { Level::Warning } else { Level::Error };
+            let fix = destination.advice(failure.cause);
+            findings.problem(
+                level,
+                &check,
+                failure,
+                fix.unwrap_or("the fault is at the destination's end: run doctor again later"),
+            );
         }
-        Cause::WrongUrl => "check fcm.endpoint, and the key's project_id and token_uri",
-        Cause::Transport | Cause::Timeout => NETWORK,
-        _ => "the fault is at the destination's end: run doctor again later",
     }
 }

@@ -24,13 +24,14 @@ use self::{
 };
 use super::{
     Destination, Request,
-    http::{Http, JSON, Protocol, ReplyBody, Tls},
+    http::{Http, JSON, Protocol, ReplyBody},
     needs_payload,
+    tls::Tls,
 };
 use crate::{
     config,
     message::{Content, Message},
-    row::{Failure, Outcome, Source},
+    row::{Cause, Failure, Outcome, Source},
 };
 
 pub struct Fcm {
@@ -117,6 +118,17 @@ impl Destination for Fcm {
                 None => outcome,
             }
         })
+    }
+
+    fn advice(&self, cause: Cause) -> Option<&'static str> {
+        match cause {
+            Cause::Credentials => Some(
+                "use a current key of an account that may send messages, enable the FCM API, and check this host's clock",
+            ),
+            Cause::WrongUrl => Some("check fcm.endpoint, and the key's project_id and token_uri"),
+            Cause::Transport | Cause::Timeout => Some("check DNS, the firewall and HTTPS_PROXY from this host"),
+            _ => None,
+        }
     }
 
     fn warm_up(&self) -> BoxFuture<'_, Outcome> {

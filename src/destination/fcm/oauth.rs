@@ -16,7 +16,10 @@ use serde::Deserialize;
 
 use crate::{
     config::{Dispatch, read_text},
-    destination::http::{Http, Protocol, ReplyBody, Tls},
+    destination::{
+        http::{Http, Protocol, ReplyBody},
+        tls::Tls,
+    },
     row::{Cause, Failure, Fault, Outcome},
 };
 

@@ -7,7 +7,6 @@ mod connection;
 mod pool;
 mod proxy;
 mod resend;
-mod tls;
 
 use std::{
     sync::Arc,
@@ -27,7 +26,6 @@ use percent_encoding::percent_decode_str;
 use tokio::sync::Semaphore;
 use url::{Position, Url};
 
-pub use self::tls::Tls;
 use self::{
     body::BodyReader,
     chunks::Chunks,
@@ -36,7 +34,10 @@ use self::{
     pool::{Pool, Route, Stream},
     resend::{Resend, causes},
 };
-use super::too_late;
+use super::{
+    tls::{self, Tls},
+    too_late,
+};
 use crate::{
     config::Dispatch,
     row::{Cause, Failure, Fault, between},

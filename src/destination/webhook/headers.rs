@@ -2,13 +2,14 @@
 
 use hyper::header::{HeaderName, HeaderValue};
 
+use crate::destination::KIND_HEADER;
+
 pub const ID: &str = "webhook-id";
 pub const TIMESTAMP: &str = "webhook-timestamp";
 pub const SIGNATURE: &str = "webhook-signature";
-pub const KIND: &str = "outbox-kind";
 
 /// Only the relay sets these.
-const RELAYS_OWN: [&str; 6] = [ID, TIMESTAMP, SIGNATURE, KIND, "host", "content-length"];
+const RELAYS_OWN: [&str; 6] = [ID, TIMESTAMP, SIGNATURE, KIND_HEADER, "host", "content-length"];
 /// These would change where the request ends, or what becomes of its connection.
 const OF_THE_CONNECTION: [&str; 10] = [
     "connection",

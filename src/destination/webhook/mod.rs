@@ -15,8 +15,9 @@ use secrecy::ExposeSecret;
 
 use self::{bearer::BearerToken, signature::Signer};
 use super::{
-    Destination, MASK, Request,
-    http::{Http, Protocol, ReplyBody, Tls},
+    Destination, KIND_HEADER, MASK, Request, content_type_of,
+    http::{Http, Protocol, ReplyBody},
+    tls::Tls,
 };
 use crate::{
     config,
@@ -131,12 +132,11 @@ impl Destination for Webhook {
         }
         let content_type = match message.content_type()?.or(self.content_type.as_deref()) {
             Some(given) => row_header(CONTENT_TYPE.as_str(), given).map(|_| given)?,
-            None if str::from_utf8(&body).is_ok() => "application/json",
-            None => "application/octet-stream",
+            None => content_type_of(&body),
         };
         headers.push((CONTENT_TYPE.to_string(), content_type.to_owned()));
         let kind = message.source.kind().map(|kind| utf8_percent_encode(kind, ESCAPED_IN_KIND).to_string());
-        headers.extend(kind.map(|kind| (headers::KIND.to_owned(), kind)));
+        headers.extend(kind.map(|kind| (KIND_HEADER.to_owned(), kind)));
         Ok(Request { id, headers, body, ..Request::default() })
     }
 

@@ -2,6 +2,7 @@
 
 mod apply;
 mod guess;
+mod message;
 mod plan;
 mod writer;
 
@@ -127,21 +128,6 @@ impl Adoption {
             Err(error) => warnings.push(format!("Cannot check in the binlog that the writer keeps its rows: {error}.")),
         }
         Ok(Self { pool, schema, mapping, counts, server_zone, warnings })
-    }
-
-    /// The query for `message.load`.
-    pub fn load_query(&self) -> String {
-        let Mapping { id, payload, kind, key, .. } = &self.mapping;
-        let whole_row = || {
-            let visible = self.schema.columns.iter().filter(|column| !column.is_invisible());
-            let members = visible.map(|column| format!("{}, {}", super::sql::literal(&column.name), column.quoted()));
-            format!("JSON_OBJECT({})", members.collect::<Vec<_>>().join(", "))
-        };
-        let id = identifier(id);
-        let mut columns = format!("{id} AS id, {} AS payload", payload.as_deref().map_or_else(whole_row, identifier));
-        columns.extend(kind.iter().map(|kind| format!(", {} AS kind", identifier(kind))));
-        columns.extend(key.iter().map(|key| format!(", {} AS `key`", identifier(key))));
-        format!("SELECT {columns}\nFROM {}\nWHERE {id} IN (:ids)\n", identifier(&self.schema.name))
     }
 }
 

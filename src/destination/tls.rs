@@ -56,7 +56,7 @@ impl Tls {
     }
 
     /// A host without the system's authorities can still use plain `http://`.
-    pub(super) fn client_config(&self, is_used: bool) -> anyhow::Result<ClientConfig> {
+    pub fn client_config(&self, is_used: bool) -> anyhow::Result<ClientConfig> {
         let builder = ClientConfig::builder_with_provider(aws_lc_rs::default_provider().into())
             .with_safe_default_protocol_versions()?;
         let builder = if self.roots.is_empty() && is_used {
@@ -86,7 +86,7 @@ fn private_key(file: &Path) -> anyhow::Result<PrivateKeyDer<'static>> {
 }
 
 /// What mends this failure, if it is about a certificate.
-pub(super) fn certificate_fix(error: &str) -> Option<&'static str> {
+pub fn certificate_fix(error: &str) -> Option<&'static str> {
     let (_, detail) = error.split_once("invalid peer certificate: ").or(error.split_once("received fatal alert: "))?;
     let says = |words: &[&str]| words.iter().any(|word| detail.contains(word));
     Some(if says(&["CaUsedAsEndEntity"]) {
