@@ -101,7 +101,7 @@ async fn settle(store: &Store, batch: Vec<Finished>) -> Vec<Finished> {
             Settled::Refused(error) => {
                 if !std::mem::replace(&mut finished.was_refused, true) {
                     let row = finished.claimed.row.id.printable();
-                    tracing::error!(%row, error, "cannot write the row's result; check the grants, constraints and triggers");
+                    tracing::error!(%row, error, "cannot write the row's result; check outbox.on_sent, and the grants, constraints and triggers");
                 }
                 postponed.push(finished);
             }

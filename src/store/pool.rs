@@ -357,9 +357,11 @@ impl Session {
     /// Has the server check a statement's names and privileges without running it.
     pub async fn prepare(&mut self, sql: &str) -> Result<Statement> {
         let mut conn = self.take()?;
-        let statement = self.pool.within(self.timeout, conn.prep(sql)).await?;
-        self.conn = Some(conn);
-        Ok(statement)
+        let result = self.pool.within(self.timeout, conn.prep(sql)).await;
+        if result.is_ok() || (self.survives_refusal && matches!(result, Err(Error::Refused { .. }))) {
+            self.conn = Some(conn);
+        }
+        result
     }
 
     pub async fn execute_with(&mut self, sql: &str, params: Params) -> Result<u64> {

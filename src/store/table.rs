@@ -53,6 +53,8 @@ pub(super) struct Table {
     pub purge_index: Option<SortedIndex>,
     pub purge_index_has_status: bool,
     pub on_sent: Option<OnSent>,
+    /// An adopted table's own ON UPDATE columns, which a lease or a retry must leave as they are.
+    pub stamped_columns: Vec<String>,
     /// The application's.
     pub zone: Tz,
 }
@@ -131,6 +133,10 @@ impl Table {
             due_index: requirements::due_index(schema, &names).map_err(Error::Unfit)?,
             purge_index_has_status: by_status_and_age.is_some(),
             purge_index: by_status_and_age.or_else(|| schema.index_on(&[&names.created_at], &names.id)),
+            stamped_columns: (schema.columns.iter())
+                .filter(|column| status.is_invisible() && !column.is_invisible() && column.changes_on_update())
+                .map(Column::quoted)
+                .collect(),
             on_sent: config.on_sent.clone(),
             zone,
         })

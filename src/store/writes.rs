@@ -142,6 +142,7 @@ impl Table {
         }
         let leased = self.ordering.as_ref().filter(|it| it.writes_leased).and_then(|it| it.leased.as_ref());
         assignments.extend(leased.map(|column| format!("{column} = {}", group[0].change.is_lease())));
+        assignments.extend(self.stamped_columns.iter().filter(|_| on_sent.is_none()).map(|it| format!("{it} = {it}")));
         let assignments = assignments.join(", ");
         match on_sent {
             Some(on_sent) => self.record_send(on_sent, &assignments, &rows, group.len(), group[0].updated_at) + ";",

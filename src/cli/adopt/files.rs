@@ -16,8 +16,8 @@ use crate::{
 
 const SIGNATURE: &str =
     "Written by `outbox-relay adopt`, which replaces this file only while it is unedited. Checksum:";
-/// Starts the configuration's line that lets a later run go on with the same flags.
-const FLAGS_LINE: &str = "# Flags: ";
+/// Starts the comment that lets a later run go on with the same flags.
+const FLAGS: &str = "Flags: ";
 const COMPACT_JSON: &str = "# As from Debezium's outbox router, the JSON has no spaces.\ncompact_json = true\n";
 const NEW_CONFIG: &str = "[database]\ntime_zone = 'UTC'";
 
@@ -40,7 +40,10 @@ impl Files {
         let text = existing(config_path)?;
         let config = Config::parse(config_path, text.as_deref().unwrap_or(NEW_CONFIG))?;
         let is_config_edited = text.as_deref().is_some_and(|text| !is_unedited(text));
-        let mut earlier = text.as_deref().and_then(flags_in).unwrap_or_default();
+        // An edited file is not written again, so its flags may be out of date.
+        let sql = existing(&sql_path)?.filter(|_| text.is_some());
+        let mut earlier =
+            text.iter().chain(&sql).find(|it| is_unedited(it)).and_then(|it| flags_in(it)).unwrap_or_default();
         ensure!(
             text.is_none() || (config.outbox.table == table && !config.outbox.is_own_table()),
             "{} is not the configuration of `{table}`, and adopt never overwrites one; choose another --config",
@@ -88,21 +91,26 @@ impl Files {
             anyhow::Ok(format!("Wrote {}", path.display()))
         };
         let config = save(&self.config_path, self.is_config_edited, "#", self.config_text(adoption)?)?;
-        Ok(format!("\n{config}\n{}", save(&self.sql_path, keeps_sql, "--", self.sql_text(adoption))?))
+        Ok(format!("\n{config}\n{}", save(&self.sql_path, keeps_sql, "--", self.sql_text(adoption)?)?))
     }
 
-    fn sql_text(&self, adoption: &Adoption) -> String {
+    fn flags_comment(&self) -> anyhow::Result<String> {
+        Ok(format!("{FLAGS}{}", serde_json::to_string(&self.flags)?))
+    }
+
+    fn sql_text(&self, adoption: &Adoption) -> anyhow::Result<String> {
         let guess = match self.flags.pending {
             Some(_) => "",
             None => "-- Which rows are unsent is a GUESS. Check the condition in the UPDATE before you run this.\n",
         };
         let undo: String =
             adoption.undo().lines().map(|line| format!("--   {}\n", line.trim_end_matches(';'))).collect();
-        format!(
-            "-- Stop the table's old sender first. If this is interrupted, `outbox-relay adopt --apply` finishes it.\n\
+        Ok(format!(
+            "-- {}\n-- Stop the table's old sender first. If this is interrupted, `outbox-relay adopt --apply` finishes it.\n\
              {guess}-- To undo it:\n{undo}\n{}",
+            self.flags_comment()?,
             adoption.migration()
-        )
+        ))
     }
 
     fn config_text(&self, adoption: &Adoption) -> anyhow::Result<String> {
@@ -124,7 +132,7 @@ impl Files {
             .map(|name| format!("# If `{}` is a JSON object of texts, select it too, as `headers`.\n", escape(name)));
         Ok(format!(
             include_str!("config.toml"),
-            flags = format_args!("{FLAGS_LINE}{}", serde_json::to_string(&self.flags)?),
+            flags = self.flags_comment()?,
             time_zone = quoted(adoption.server_zone.name()),
             table = quoted(&self.table),
             on_sent = on_sent,
@@ -150,8 +158,8 @@ fn is_unedited(file: &str) -> bool {
         .is_some_and(|(first, text)| first.trim_end().ends_with(&format!("{SIGNATURE} {}", checksum(text))))
 }
 
-fn flags_in(config: &str) -> Option<Flags> {
-    serde_json::from_str(config.lines().find_map(|line| line.strip_prefix(FLAGS_LINE))?).ok()
+fn flags_in(file: &str) -> Option<Flags> {
+    serde_json::from_str(file.lines().nth(1)?.split_once(FLAGS)?.1).ok()
 }
 
 /// The first flag that asks for something else than an edited configuration has.
@@ -160,7 +168,8 @@ fn first_conflict(given: &Flags, in_file: &Flags, load: &str) -> Option<&'static
         flag.as_ref().zip(value.as_ref()).is_some_and(|(flag, value)| !flag.trim().eq_ignore_ascii_case(value))
     };
     let is_not_loaded = |flag: &Option<String>| {
-        flag.as_ref().is_some_and(|name| name != NONE && !load.to_lowercase().contains(&name.to_lowercase()))
+        flag.as_ref()
+            .is_some_and(|name| !name.eq_ignore_ascii_case(NONE) && !load.to_lowercase().contains(&name.to_lowercase()))
     };
     let conflicts = [
         ("--on-sent", differs(&given.on_sent, &in_file.on_sent)),

@@ -47,6 +47,7 @@ pub struct Args {
 
 pub async fn run(config_path: &Path, args: Args) -> anyhow::Result<Exit> {
     let Args { table, payload, pending, on_sent, key, kind, apply } = args;
+    let has_new_condition = pending.is_some();
     let files = Files::open(config_path, &table, Flags { payload, kind, key, pending, on_sent })?;
     let pool = Pool::configure(&files.config, if apply { Access::Write } else { Access::Read })?;
     let adoption = Adoption::inspect(pool, &table, &files.flags).await?;
@@ -54,11 +55,10 @@ pub async fn run(config_path: &Path, args: Args) -> anyhow::Result<Exit> {
     print_escaped(&files.save(&adoption)?)?;
 
     // An empty table has no history that could be sent again.
-    let is_told = files.flags.pending.is_some();
-    let may_apply = is_told || adoption.counts.rows == 0 || adoption.was_finished();
+    let may_apply = files.flags.pending.is_some() || adoption.counts.rows == 0 || adoption.was_finished();
     if apply && may_apply {
         print_escaped(&format!("\n{}", summary::STOP_THE_OLD_SENDER))?;
-        apply_with_progress(&adoption, is_told || !adoption.was_finished()).await?;
+        apply_with_progress(&adoption, has_new_condition || !adoption.was_finished()).await?;
     }
     print_escaped(&summary::next_steps(&adoption, &table, &files, apply && may_apply))?;
     if apply && !may_apply {

@@ -19,10 +19,17 @@ pub fn findings(adoption: &Adoption, name: &str, flags: &Flags) -> String {
         [flag.to_owned(), value.unwrap_or(NONE.into()), source.to_owned(), remark]
     };
     let on_sent = mapping.on_sent.as_ref().map(OnSent::to_string);
+    let deletes = (mapping.on_sent == Some(OnSent::Delete)).then(|| "each row is deleted once it is sent".to_owned());
     let unsent = format!("{unsent} unsent, and {} never to be sent again", counts.rows.saturating_sub(*unsent));
     let lines = [
         line("--pending", &flags.pending, Some(mapping.pending.clone()), unsent, ""),
-        line("--on-sent", &flags.on_sent, on_sent, String::new(), "your application's columns stay as they are"),
+        line(
+            "--on-sent",
+            &flags.on_sent,
+            on_sent,
+            deletes.unwrap_or_default(),
+            "your application's columns stay as they are",
+        ),
         line(
             "--payload",
             &flags.payload,
@@ -49,7 +56,7 @@ pub fn findings(adoption: &Adoption, name: &str, flags: &Flags) -> String {
 }
 
 fn notes(adoption: &Adoption) -> Vec<String> {
-    let Mapping { key, order, written_at, deliver_at, .. } = &adoption.mapping;
+    let Mapping { key, order, deliver_at, .. } = &adoption.mapping;
     let mut notes = Vec::new();
     match (key, order) {
         (None, _) => {}
@@ -70,13 +77,17 @@ fn notes(adoption: &Adoption) -> Vec<String> {
         ));
     }
     if *order == Order::ByOwnSequence {
-        let backlog = written_at.as_ref().map_or("id".to_owned(), |name| format!("`{name}`, and then by id"));
+        let backlog = adoption.backlog_order().map_or("id".to_owned(), |name| format!("`{name}`, and then by id"));
         notes.push(format!(
             "The order comes from an invisible AUTO_INCREMENT column, so after the writer's INSERT, LAST_INSERT_ID() is that column's.\n\
              Today's unsent rows are ordered by {backlog}."
         ));
     }
-    if let Some((name, true)) = deliver_at {
+    if let Some((name, false)) = deliver_at {
+        notes.push(format!(
+            "No row goes before its `{name}`. To turn that off, remove deliver_at from the configuration."
+        ));
+    } else if let Some((name, true)) = deliver_at {
         notes.push(format!("Rows do not wait for `{name}`, because its time zone is not known. The configuration shows how to turn that on."));
     }
     notes.extend(adoption.warnings.iter().cloned());

@@ -141,7 +141,8 @@ async fn connect(uri: AMQPUri, tls: Option<Arc<ClientConfig>>) -> Result<Arc<Lin
         // lapin's own would trust the system's authorities beside ca_file.
         let open_socket = async move |uri: AMQPUri, _| {
             let (host, port) = (uri.authority.host, uri.authority.port);
-            let socket = AsyncTcpStream::connect(&own_runtime, own_runtime.to_socket_addrs((host.clone(), port))).await?;
+            let socket =
+                AsyncTcpStream::connect(&own_runtime, own_runtime.to_socket_addrs((host.clone(), port))).await?;
             Ok(match tls.clone() {
                 Some(tls) => socket.into_rustls(&RustlsConnector::from(tls), &host).await?,
                 None => socket,

@@ -30,6 +30,8 @@ pub(super) struct Guesser<'a> {
     columns: Vec<&'a Column>,
     /// The values in the status column, commonest first.
     pub statuses: Vec<(String, u64)>,
+    /// Those that unsent rows have. In some libraries PUBLISHED is one.
+    pub unsent_statuses: Vec<(String, u64)>,
 }
 
 /// The name's place in the list.
@@ -40,7 +42,11 @@ fn rank(list: &str, name: &str) -> Option<usize> {
 
 impl<'a> Guesser<'a> {
     pub fn new(schema: &'a Schema) -> Self {
-        Self { columns: schema.columns.iter().filter(|column| !column.is_invisible()).collect(), statuses: Vec::new() }
+        Self {
+            columns: schema.columns.iter().filter(|column| !column.is_invisible()).collect(),
+            statuses: Vec::new(),
+            unsent_statuses: Vec::new(),
+        }
     }
 
     fn named(&self, list: &str, fits: impl Fn(&Column) -> bool) -> Option<&'a Column> {
@@ -132,7 +138,8 @@ impl<'a> Guesser<'a> {
     }
 
     pub fn on_sent(&self, pending: &str) -> Option<OnSent> {
-        let sent_word = self.status_words(SENT_WORDS).first().map(literal);
+        let is_sent = |word: &String| self.unsent_statuses.iter().all(|(unsent, _)| unsent != word);
+        let sent_word = self.status_words(SENT_WORDS).into_iter().find(is_sent).map(literal);
         let sent_number = self.status_numbers().and_then(|(_, sent)| sent).map(|number| number.to_string());
         let status = self.status_column().zip(sent_word.or(sent_number));
         let assignments = [

@@ -41,7 +41,13 @@ impl Adoption {
 
     fn whole_row(&self) -> String {
         let visible = self.schema.columns.iter().filter(|column| !column.is_invisible());
-        let members = visible.map(|column| format!("{}, {}", literal(&column.name), column.quoted()));
+        // JSON has no bytes.
+        let value = |column: &Column| match column.type_name() {
+            "bit" => format!("{} + 0", column.quoted()),
+            name if name.ends_with("binary") || name.ends_with("blob") => format!("HEX({})", column.quoted()),
+            _ => column.quoted(),
+        };
+        let members = visible.map(|column| format!("{}, {}", literal(&column.name), value(column)));
         format!("JSON_OBJECT({})", members.collect::<Vec<_>>().join(", "))
     }
 }

@@ -4,6 +4,7 @@ mod apply;
 mod guess;
 mod message;
 mod plan;
+mod survey;
 mod writer;
 
 use std::sync::Arc;
@@ -25,7 +26,6 @@ use crate::config::OnSent;
 
 /// As a flag's value: the table has no such thing.
 pub const NONE: &str = "none";
-const MOST_STATUSES: usize = 20;
 /// With the relay's own columns beside it, a key must fit in an index's 3,072 bytes.
 const LONGEST_KEY: usize = 750;
 
@@ -105,15 +105,20 @@ impl Adoption {
         let mut guesser = Guesser::new(&schema);
         let mut counts = Counts::default();
         if let Some(status) = guesser.status_column() {
-            guesser.statuses = commonest_values(&mut session, table, status).await?;
+            guesser.statuses = survey::commonest_values(&mut session, table, status, "TRUE").await?;
             counts.statuses = Some((status.name.clone(), guesser.statuses.clone()));
         }
-        let mapping = mapping(&guesser, &schema, id, flags)?;
-        check_on_sent(&mut session, table, &mapping).await?;
-        count(&mut session, table, &mapping, &mut counts).await?;
+        let pending = flags.pending.as_deref().map_or_else(|| guesser.pending(), |text| text.trim().to_owned());
+        survey::check_pending(&mut session, table, id, &pending).await?;
+        if let Some(status) = guesser.status_column().filter(|_| flags.on_sent.is_none()) {
+            guesser.unsent_statuses = survey::commonest_values(&mut session, table, status, &pending).await?;
+        }
+        let mapping = mapping(&guesser, &schema, id, flags, pending)?;
+        survey::check_on_sent(&mut session, table, &mapping).await?;
+        survey::count(&mut session, table, &mapping, &mut counts).await?;
+        let mut warnings = Vec::from_iter(survey::marked_too_many(&mut session, &schema, &mapping.pending).await?);
         drop(session);
 
-        let mut warnings = Vec::new();
         match writer::deletes_its_rows(&pool, &schema.name, id).await {
             Ok(writer::Evidence::None) => {}
             Ok(writer::Evidence::Earlier) => warnings.push(format!(
@@ -135,7 +140,7 @@ impl Adoption {
 async fn administration(pool: &Arc<Pool>) -> Result<Session> {
     let session = pool.new_session().await;
     let session = session.map_err(|error| error.explain(|error| format!("cannot log in: {error}; check database.url")));
-    let mut session = session?.for_administration();
+    let mut session = session?.for_administration().surviving_refusals();
     session.execute("SET time_zone = @@GLOBAL.time_zone").await?;
     Ok(session)
 }
@@ -167,18 +172,22 @@ fn check_table<'a>(schema: &'a Schema, session: &Session) -> Result<&'a Column> 
         let columns: Vec<_> = index.parts.iter().flatten().map(|name| identifier(name)).collect();
         format!("DROP PRIMARY KEY, ADD UNIQUE ({}), ", columns.join(", "))
     });
+    let new_key = match schema.columns.iter().find(|column| column.is_auto_increment()) {
+        Some(counter) => format!("ADD PRIMARY KEY ({})", counter.quoted()),
+        None => "ADD COLUMN relay_id BIGINT NOT NULL AUTO_INCREMENT INVISIBLE PRIMARY KEY".to_owned(),
+    };
     refuse(format!(
         "{table} has no primary key of one integer, text or binary column, by which the relay locks a row; \
-         add one that the writer does not see, which blocks writes while the table is copied: \
-         ALTER TABLE {table} {}ADD COLUMN relay_id BIGINT NOT NULL AUTO_INCREMENT INVISIBLE PRIMARY KEY",
+         remove any partitioning, and run this, which may block writes while the table is copied: \
+         ALTER TABLE {table} {}{new_key}",
         old_key.unwrap_or_default()
     ))
 }
 
-fn mapping(guesser: &Guesser<'_>, schema: &Schema, id: &Column, flags: &Flags) -> Result<Mapping> {
+fn mapping(guesser: &Guesser<'_>, schema: &Schema, id: &Column, flags: &Flags, pending: String) -> Result<Mapping> {
     let choose = |flag: &Option<String>, guess: Option<&Column>| match flag.as_deref() {
         None => Ok(guess.cloned()),
-        Some(name) if name == NONE && schema.find(name).is_none() => Ok(None),
+        Some(name) if name.eq_ignore_ascii_case(NONE) && schema.find(name).is_none() => Ok(None),
         Some(name) => schema.column(name).cloned().map(Some),
     };
     let name = |column: Option<&Column>| column.map(|column| column.name.clone());
@@ -205,9 +214,8 @@ fn mapping(guesser: &Guesser<'_>, schema: &Schema, id: &Column, flags: &Flags) -
         (_, None) if flags.key.is_some() => Order::ByOwnSequence,
         (_, None) => Order::Unordered,
     };
-    let pending = flags.pending.as_deref().map_or_else(|| guesser.pending(), |text| text.trim().to_owned());
     let on_sent = match flags.on_sent.clone() {
-        Some(text) => (text != NONE).then(|| text.into()),
+        Some(text) => (!text.trim().eq_ignore_ascii_case(NONE)).then(|| text.into()),
         None => guesser.on_sent(&pending),
     };
     Ok(Mapping {
@@ -222,43 +230,6 @@ fn mapping(guesser: &Guesser<'_>, schema: &Schema, id: &Column, flags: &Flags) -
         headers: name(guesser.headers()),
         written_at: name(guesser.written_at()),
     })
-}
-
-async fn commonest_values(session: &mut Session, table: &str, column: &Column) -> Result<Vec<(String, u64)>> {
-    let (table, column) = (identifier(table), column.quoted());
-    let sql = format!("SELECT {column}, COUNT(*) FROM {table} GROUP BY 1 ORDER BY 2 DESC, 1 LIMIT {MOST_STATUSES}");
-    let read = |mut cells: super::sql::Cells| (cells.text().unwrap_or("NULL".into()), cells.number().unwrap_or(0));
-    Ok(session.rows(&sql).await?.into_iter().map(read).collect())
-}
-
-async fn check_on_sent(session: &mut Session, table: &str, mapping: &Mapping) -> Result<()> {
-    let Some(OnSent::Assign(assignments)) = &mapping.on_sent else { return Ok(()) };
-    let checked = session.prepare(&format!("UPDATE {} SET {assignments}\n WHERE FALSE", identifier(table))).await;
-    checked.map(drop).map_err(|error| {
-        error
-            .explain(|error| format!(r#"--on-sent does not run: {error}; write it as "published = 1", delete or none"#))
-    })
-}
-
-async fn count(session: &mut Session, table: &str, mapping: &Mapping, counts: &mut Counts) -> Result<()> {
-    let (table, is_unsent) = (identifier(table), plan::condition(&mapping.pending));
-    let column = |name: &Option<String>, otherwise: &str| name.as_deref().map_or(otherwise.to_owned(), identifier);
-    let sql = format!(
-        "SELECT (SELECT COUNT(*) FROM {table}), COUNT(*), SUM({} IS NULL), COUNT(DISTINCT {}), COUNT(DISTINCT {}) \
-         FROM {table} WHERE {is_unsent}",
-        column(&mapping.payload, "TRUE"),
-        column(&mapping.kind, "NULL"),
-        column(&mapping.key, "NULL"),
-    );
-    let explain = |error: Error| {
-        error.explain(|error| format!(r#"--pending does not run: {error}; write a condition, such as "published = 0""#))
-    };
-    // A prepared statement is a single one.
-    session.prepare(&sql).await.map_err(explain)?;
-    let mut cells = session.row(&sql).await.map_err(explain)?;
-    [counts.rows, counts.unsent, counts.without_payload, counts.kinds, counts.keys] =
-        std::array::from_fn(|_| cells.number().unwrap_or(0));
-    Ok(())
 }
 
 /// A server seldom knows its zone by name. Then it is one with the same offset today.

@@ -13,8 +13,9 @@ use crate::{
     },
 };
 
-const STATUS: &str = "relay_status";
+pub(super) const STATUS: &str = "relay_status";
 pub(super) const SEQUENCE: &str = "relay_sequence";
+pub(super) const MARKING: &str = "Mark the unsent rows";
 const DUE_INDEX: &str = "relay_due";
 const ORDERING_INDEX: &str = "relay_ordering";
 /// For an INSERT with no column list, MySQL leaves an invisible column's CURRENT_TIMESTAMP out. NOT NULL would make
@@ -34,7 +35,7 @@ pub(super) struct Step {
     pub purpose: &'static str,
     /// One statement.
     pub sql: String,
-    /// Whether it is the UPDATE, to which more conditions can be added.
+    /// Whether it is an UPDATE, to which more conditions can be added.
     pub is_backfill: bool,
 }
 
@@ -91,16 +92,18 @@ impl Adoption {
     /// The whole migration, for any copy of the table that has not been adopted.
     pub fn migration(&self) -> String {
         let mut sql = "-- A change waits for the table's open transactions, and meanwhile its writers wait too. This keeps that short.\n\
-                       SET @relay_lock_wait = @@lock_wait_timeout, lock_wait_timeout = 3;\n"
+                       SET @relay_lock_wait = @@lock_wait_timeout, lock_wait_timeout = 3;\n\
+                       -- A strict mode refuses to change a table that has a zero date.\n\
+                       SET @relay_sql_mode = @@sql_mode, sql_mode = 'NO_ENGINE_SUBSTITUTION';\n"
             .to_owned();
-        for Step { purpose, sql: statement, is_backfill } in self.steps(None) {
+        for Step { purpose, sql: statement, is_backfill } in self.steps(None, true) {
             sql += &match is_backfill {
                 // Under REPEATABLE READ it would lock every row, and the gap in which new ones go.
                 true => format!("\n-- {purpose}.\nSET TRANSACTION ISOLATION LEVEL READ COMMITTED;\n{statement};\n"),
                 false => format!("\n-- {purpose}.\n{statement};\n"),
             };
         }
-        sql + "\nSET lock_wait_timeout = @relay_lock_wait;\n"
+        sql + "\nSET lock_wait_timeout = @relay_lock_wait, sql_mode = @relay_sql_mode;\n"
     }
 
     /// One statement a line.
@@ -119,7 +122,7 @@ impl Adoption {
     }
 
     /// The steps that `current` still needs, or all of them.
-    pub(super) fn steps(&self, current: Option<&Schema>) -> Vec<Step> {
+    pub(super) fn steps(&self, current: Option<&Schema>, marks_unsent: bool) -> Vec<Step> {
         let column = |name| current.and_then(|schema| schema.find(name));
         // LOCK = NONE makes the server refuse a change rather than block writes.
         let alter = |purpose, mut changes: Vec<String>, may_block: bool| {
@@ -143,35 +146,49 @@ impl Adoption {
             switch.push(format!("ADD COLUMN {SEQUENCE} BIGINT NOT NULL AUTO_INCREMENT INVISIBLE"));
             switch.push(format!("ADD INDEX {SEQUENCE} ({SEQUENCE})"));
         }
+        // So it can run again at any time.
+        let never_written = format!(
+            "{STATUS} = 'SENT' AND relay_updated_at <=> relay_created_at AND {}",
+            condition(&self.mapping.pending)
+        );
+        // An earlier run let new rows in before there was a sequence.
+        let has_unnumbered_rows = current.is_some()
+            && self.backlog_order().is_some()
+            && self.schema.find(STATUS).is_some()
+            && !self.index_changes(Some(&self.schema)).is_empty();
         let steps = [
             alter("Add the relay's columns. Every row that is there counts as sent", columns, self.has_special_index()),
             alter("From here on, every new row is to be sent", switch, adds_sequence),
-            Some(Step { purpose: "Mark the unsent rows", sql: self.backfill(), is_backfill: true }),
+            marks_unsent.then(|| self.backfill(MARKING, &never_written)),
+            has_unnumbered_rows
+                .then(|| self.backfill("Put the unsent rows in order", &format!("{STATUS} = 'PENDING'"))),
             alter("Add the relay's indexes", self.index_changes(current), false),
         ];
         steps.into_iter().flatten().collect()
     }
 
-    /// It never marks a row that the relay has written to, so it can run again at any time.
-    fn backfill(&self) -> String {
+    /// Makes these rows PENDING, each with its place in the backlog.
+    fn backfill(&self, purpose: &'static str, rows: &str) -> Step {
         let mut assignments = format!("{STATUS} = 'PENDING'");
         if let Some(place) = self.place_in_backlog() {
             assignments += &format!(", {SEQUENCE} = IFNULL({place}, {SEQUENCE})");
         }
         let stamped = self.schema.columns.iter().filter(|column| column.changes_on_update());
         assignments.extend(stamped.map(|column| format!(", {0} = {0}", column.quoted())));
-        format!(
-            "UPDATE {} SET {assignments}\nWHERE {STATUS} = 'SENT' AND relay_updated_at <=> relay_created_at AND {}",
-            identifier(&self.schema.name),
-            condition(&self.mapping.pending)
-        )
+        let sql = format!("UPDATE {} SET {assignments}\nWHERE {rows}", identifier(&self.schema.name));
+        Step { purpose, sql, is_backfill: true }
     }
 
-    /// A new sequence numbers old rows by their ids, which for UUIDs is no order. These numbers are below 0.
-    fn place_in_backlog(&self) -> Option<String> {
+    /// The column that orders today's unsent rows. A new sequence numbers them by their ids, which for UUIDs is no order.
+    pub fn backlog_order(&self) -> Option<&str> {
         let has_random_ids = self.schema.find(&self.mapping.id)?.integer_bits().is_none();
-        let written_at = self.schema.find(self.mapping.written_at.as_ref()?)?;
-        (self.mapping.order == Order::ByOwnSequence && has_random_ids).then(|| match written_at.is_time() {
+        self.mapping.written_at.as_deref().filter(|_| self.mapping.order == Order::ByOwnSequence && has_random_ids)
+    }
+
+    /// A number below 0, and so before every new row's.
+    fn place_in_backlog(&self) -> Option<String> {
+        let written_at = self.schema.find(self.backlog_order()?)?;
+        Some(match written_at.is_time() {
             true => format!("TIMESTAMPDIFF(MICROSECOND, '9999-01-01', {})", written_at.quoted()),
             false => format!("CAST({} AS SIGNED) - {}", written_at.quoted(), i64::MAX),
         })

@@ -46,7 +46,7 @@ async fn the_sql_file_does_what_apply_does() {
 
 #[tokio::test]
 async fn apply_finishes_a_migration_that_stopped_after_any_statement() {
-    for done in 1..=5 {
+    for done in 2..=6 {
         let app = App::with(EVENTS).await;
         app.adopt(&APPLY[1..]).await.expect_success();
         let statements: Vec<_> = app.sql_text().split_inclusive(";\n").take(done).map(String::from).collect();
@@ -97,4 +97,24 @@ async fn a_file_that_was_edited_or_is_anothers_is_never_overwritten() {
     fs::write(&app.config, anothers).unwrap();
     assert!(app.adopt(&[]).await.stderr.contains("is not the configuration of `events`"));
     assert_eq!(app.config_text(), anothers);
+}
+
+#[tokio::test]
+async fn a_corrected_condition_holds_and_one_that_comes_too_late_is_reported() {
+    let app = App::with(EVENTS).await;
+    app.adopt(&["--pending", "TRUE"]).await.expect_success();
+    fs::write(&app.config, app.config_text() + "[stdout]\n").unwrap();
+    app.adopt(&["--pending", "status <> 'DONE'"]).await.expect_success();
+    assert!(app.adopt(&["--apply"]).await.expect_success().stdout.contains("Marked as unsent: 3 rows"));
+
+    let said = app.adopt(APPLY).await.expect_success().stdout;
+    assert!(said.contains("will also send 1 that"), "{said}");
+    app.db.execute(said.lines().find_map(|line| line.strip_prefix("If they must not go, run: ")).unwrap()).await;
+    app.db.execute("UPDATE events SET status = 'NEW' WHERE id = 1").await;
+    app.adopt(&["--apply"]).await.expect_success();
+
+    assert_eq!(
+        app.db.query::<String>("SELECT body FROM events WHERE relay_status = 'PENDING' ORDER BY 1").await,
+        ["a", "b"]
+    );
 }

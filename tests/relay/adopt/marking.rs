@@ -12,6 +12,7 @@ use crate::{
 async fn only_a_send_changes_the_applications_columns_and_now_is_in_its_zone() {
     for hold in ["50ms", "0"] {
         let app = App::with(&format!("{EVENTS}, ('refused', 'NEW'), ('later', 'NEW')")).await;
+        app.db.execute("ALTER TABLE events ADD touched DATETIME NULL ON UPDATE CURRENT_TIMESTAMP").await;
         app.hook.script(|request| match body(request).as_str() {
             "refused" => Reply::status(422),
             "later" => Reply::status(500).retry_after(600),
@@ -22,6 +23,10 @@ async fn only_a_send_changes_the_applications_columns_and_now_is_in_its_zone() {
 
         app.wait_until_none("relay_status = 'PENDING' AND relay_last_error IS NULL").await;
 
+        assert_eq!(
+            app.db.query::<String>("SELECT body FROM events WHERE touched IS NOT NULL ORDER BY 1").await,
+            ["a", "b"]
+        );
         let is_now = |time: &str| format!("IFNULL(ABS(TIMESTAMPDIFF(MINUTE, {time})) < 30, FALSE)");
         let sql = format!(
             "SELECT body, status, {}, {} FROM events WHERE body <> 'old' ORDER BY id",
@@ -56,8 +61,8 @@ async fn a_row_that_the_application_holds_holds_up_no_other() {
 #[tokio::test]
 async fn a_mark_that_the_table_refuses_is_tried_again_and_the_row_is_not_sent_again() {
     let app = App::with(EVENTS).await;
-    app.adopt(&[APPLY, &["--on-sent", "status = 'LONGER THAN THE COLUMN'"]].concat()).await.expect_success();
-    let relay = app.relay().start().await;
+    app.adopt(APPLY).await.expect_success();
+    let relay = app.relay().set("outbox.on_sent", "status = 'LONGER THAN THE COLUMN'").start().await;
 
     relay.wait_for_log("cannot write the row's result").await;
     assert_eq!(app.db.value::<u64>("SELECT COUNT(*) FROM events WHERE status = 'NEW'").await, 2);

@@ -51,9 +51,12 @@ async fn a_guessed_key_never_makes_writers_wait_and_can_be_added_later() {
     assert!(said.contains("give --key aggregate_id") && !app.config_text().contains("ordering_key"), "{said}");
     assert!(!app.definition().await.contains("AUTO_INCREMENT"));
 
+    let of_one_key = |rows: String| rows.replace(", 1, '", ", 0, '").replace(", 2, '", ", 0, '");
+    app.db.execute(&of_one_key(rows(0..15, |n| format!("NOW() + INTERVAL {n} SECOND")))).await;
+
     app.adopt(&["--apply", "--key", "aggregate_id"]).await.expect_success();
     let _relay = app.relay().start().await;
-    app.db.execute(&rows(0..30, |_| "NOW()".into()).replace(", 1, '", ", 0, '").replace(", 2, '", ", 0, '")).await;
+    app.db.execute(&of_one_key(rows(15..30, |_| "NOW()".into()))).await;
     app.wait_until_all_are_sent().await;
     assert_eq!(app.bodies(), (0..30).map(|n| format!("{} {n}", n % 3)).collect::<Vec<_>>());
 }

@@ -12,6 +12,7 @@ async fn a_table_that_cannot_work_gets_a_statement_that_makes_it_work() {
     for definition in [
         "(payload TEXT)",
         "(a INT, b INT, payload TEXT, PRIMARY KEY (a, b))",
+        "(a INT AUTO_INCREMENT, b INT, payload TEXT, PRIMARY KEY (a, b))",
         "(a DECIMAL(30) PRIMARY KEY, payload TEXT)",
         "(id SERIAL PRIMARY KEY, payload TEXT) ENGINE = MyISAM",
     ] {
@@ -40,6 +41,8 @@ async fn a_wrong_table_or_flag_is_named_and_changes_nothing() {
         (&["events", "--key", "body"], "cannot order rows"),
         (&["events", "--pending", "statsu = 1"], "--pending does not run"),
         (&["events", "--pending", "TRUE); DROP TABLE events; SELECT (1"], "--pending does not run"),
+        (&["events", "--pending", "status = 0"], "of another type"),
+        (&["events", "--on-sent", "status = 'LONGER THAN THE COLUMN'"], "--on-sent does not run"),
         (&["events", "--on-sent", "remove"], "--on-sent does not run"),
     ] {
         let output = app.command().output(&[&["adopt", "--apply"], arguments].concat()).await;

@@ -45,9 +45,10 @@ const SHAPES: [Shape; 9] = [
         pending: "processed IS NOT TRUE", on_sent: "processed = TRUE", kind: None,
     },
     Shape {
-        columns: "ID VARCHAR(36) PRIMARY KEY, EVENT_TYPE VARCHAR(512), SERIALIZED_EVENT VARCHAR(4000), COMPLETION_DATE TIMESTAMP(6) NULL",
-        values: "UUID(), 'a.Paid', ?, NULL", sent: "COMPLETION_DATE = NOW()",
-        pending: "COMPLETION_DATE IS NULL", on_sent: "COMPLETION_DATE = NOW(6)", kind: Some("a.Paid"),
+        columns: "ID VARCHAR(36) PRIMARY KEY, EVENT_TYPE VARCHAR(512), SERIALIZED_EVENT VARCHAR(4000), COMPLETION_DATE TIMESTAMP(6) NULL, \
+                  STATUS VARCHAR(20)",
+        values: "UUID(), 'a.Paid', ?, NULL, 'PUBLISHED'", sent: "COMPLETION_DATE = NOW(), STATUS = 'DONE'",
+        pending: "COMPLETION_DATE IS NULL", on_sent: "STATUS = 'DONE', COMPLETION_DATE = NOW(6)", kind: Some("a.Paid"),
     },
     Shape {
         columns: "id BINARY(16) PRIMARY KEY, aggregateid VARCHAR(255), `type` VARCHAR(255), `timestamp` DATETIME(6), payload VARCHAR(8000)",
@@ -116,10 +117,10 @@ async fn each_shape_of_table_is_guessed_adopted_delivered_from_and_restored() {
 
 #[tokio::test]
 async fn a_table_with_no_payload_sends_whole_rows_and_flags_replace_the_guesses() {
-    let table = "CREATE TABLE events (id SERIAL PRIMARY KEY, type CHAR(4), subject CHAR(4), model_id INT);
-                 INSERT INTO events VALUES (1, 'paid', 'cart', 17)";
+    let table = "CREATE TABLE events (id SERIAL PRIMARY KEY, type CHAR(4), subject CHAR(4), model_id INT, u BINARY(1));
+                 INSERT INTO events VALUES (1, 'paid', 'cart', 17, x'FF')";
     for (flags, body, kind) in [
-        (&[][..], r#"{"id":1,"model_id":17,"subject":"cart","type":"paid"}"#, "paid"),
+        (&[][..], r#"{"id":1,"model_id":17,"subject":"cart","type":"paid","u":"FF"}"#, "paid"),
         (&["--payload", "MODEL_ID", "--kind", "subject"], "17", "cart"),
     ] {
         let app = App::with(table).await;
