@@ -3,9 +3,10 @@
 //! Every child joins one process group and every folder lies under one root. A watchdog shell reads
 //! a pipe that only this process holds open; when the pipe closes, it kills the group and removes the root.
 
+use std::fs::{self, File};
 use std::io;
 use std::os::unix::process::CommandExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::{Child, Command, ExitStatus, Stdio};
 use std::sync::LazyLock;
 
@@ -14,7 +15,7 @@ use nix::unistd::Pid;
 use parking_lot::Mutex;
 use tempfile::TempDir;
 
-use crate::Wait;
+use crate::{Wait, eventually};
 
 const WATCHDOG_SCRIPT: &str = r#"
 trap '' HUP INT TERM
@@ -70,6 +71,25 @@ impl Process {
         let group = WATCHDOG.group_leader.id().cast_signed();
         let child = command.process_group(group).stdin(Stdio::null()).spawn()?;
         Ok(Self(Mutex::new(child)))
+    }
+
+    /// Adds its output to the file `log`.
+    pub fn spawn_logging(command: &mut Command, log: &Path) -> io::Result<Self> {
+        let log = File::options().create(true).append(true).open(log)?;
+        Self::spawn(command.stdout(log.try_clone()?).stderr(log))
+    }
+
+    /// Waits for a server's start, and shows its log if it exits instead.
+    pub(crate) async fn wait_until_started(&self, log: &Path, mut has_started: impl AsyncFnMut() -> bool) {
+        eventually(&format!("the server of {} has started", log.display()), async || {
+            assert!(
+                self.exit_status().is_none(),
+                "the server exited:\n{}",
+                fs::read_to_string(log).unwrap_or_default()
+            );
+            has_started().await
+        })
+        .await;
     }
 
     pub fn pid(&self) -> u32 {

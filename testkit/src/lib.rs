@@ -1,5 +1,5 @@
 //! What the tests, the demo and the benchmark share: a throwaway real MySQL, a fake FCM, a webhook
-//! receiver, a TCP proxy for faults, and a harness for the relay's process.
+//! receiver, real brokers, a TCP proxy for faults, and a harness for the relay's process.
 //!
 //! Helpers panic with a description when something fails, since that is what a test wants. Everything
 //! listens on loopback, and no process or temporary folder outlives the process that asked for it.
@@ -26,9 +26,11 @@ mod cleanup;
 pub mod demo;
 mod fcm;
 mod http;
+mod kafka;
 mod mysql;
 mod port;
 mod proxy;
+mod rabbitmq;
 mod relay;
 mod rental;
 mod stack;
@@ -38,10 +40,12 @@ mod webhook;
 pub use cleanup::{Process, scratch_dir};
 pub use fcm::{Arrival, FakeFcm, FakeFcmBuilder, FcmRequest, Refusal};
 pub use http::{Gate, HttpRequest, HttpServer, Reply, SilentPort, TestCertificate};
+pub use kafka::{Kafka, KafkaConsumer, KafkaNode, MockKafka, Record, maven_class_path};
 pub use mysql::{Database, FakeLogin, Mysql, MysqlBuilder};
 pub use nix::sys::signal::Signal;
 pub use port::ReservedPort;
 pub use proxy::Proxy;
+pub use rabbitmq::RabbitMq;
 pub use relay::{Metrics, Output, Relay, RelayCommand};
 pub use rental::{OutboxRow, Push, RentalDb, Status, seoul_now};
 pub use stack::{Stack, rental_config};

@@ -83,6 +83,17 @@ impl Outbox {
         with_webhook(command, "default", &self.hook.url())
     }
 
+    /// `config/kafka.toml`, whose topic is `outbox`.
+    pub fn relay_to_kafka(&self, brokers: &str) -> RelayCommand {
+        let command = relay().without_fcm().database(&self.db).config(shipped("config/kafka.toml"));
+        command.set("kafka.default.brokers", brokers)
+    }
+
+    /// `config/rabbitmq.toml`.
+    pub fn relay_to_rabbitmq(&self, url: &str) -> RelayCommand {
+        relay().without_fcm().database(&self.db).config(shipped("config/rabbitmq.toml")).set("amqp.default.url", url)
+    }
+
     /// A relay whose poller does not come by itself during a test, so only events move rows.
     pub fn relay_without_polls(&self) -> RelayCommand {
         self.relay().set("poller.interval", "10m")

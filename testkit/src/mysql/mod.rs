@@ -6,7 +6,7 @@ mod fake_login;
 mod launcher;
 mod replication;
 mod server;
-mod source;
+pub(crate) mod source;
 
 pub use database::Database;
 pub use fake_login::FakeLogin;

@@ -97,7 +97,7 @@ pub(super) fn fill_once(folder: &Path, fill: impl FnOnce(&Path) -> Result<()>) -
 }
 
 /// Runs a command to its end and returns what it printed.
-pub(super) fn run(command: &mut Command) -> Result<String> {
+pub(crate) fn run(command: &mut Command) -> Result<String> {
     let folder = scratch_dir();
     let log = folder.path().join("output");
     let status = super::launcher::spawn_logged(command, &log)?.block_until_exit()?;

@@ -3,6 +3,7 @@
 
 mod application;
 mod audit;
+mod brokers;
 mod check;
 mod citations;
 mod faults;

@@ -2,7 +2,7 @@
 
 use std::{fs, process::Command};
 
-use testkit::{Database, scratch_dir};
+use testkit::{Database, MockKafka, scratch_dir};
 
 use super::{assert_refused, run};
 use crate::{
@@ -13,11 +13,12 @@ use crate::{
 #[tokio::test]
 async fn each_preset_passes_doctor_once_the_keys_that_init_names_are_set() {
     let (folder, rental, webhook, transfer) = (scratch_dir(), stack().await, Outbox::new().await, transfers().await);
-    let empty = Database::new().await;
+    let (empty, kafka) = (Database::new().await, MockKafka::with_topics(&["outbox"]));
     for (preset, keys) in [
         ("rental", rental.relay()),
         ("transfer", transfer.2.clone()),
         ("webhook", webhook.relay()),
+        ("kafka", webhook.relay_to_kafka(&kafka.brokers())),
         ("stdout", relay().without_fcm().database(&empty)),
     ] {
         let file = folder.path().join(preset).join("new folder").join("relay.toml");
