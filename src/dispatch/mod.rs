@@ -54,7 +54,7 @@ use crate::{
     metrics::{DestinationMetrics, Metrics},
     policy::{FailurePolicy, Queue},
     row::{Newness, RowId, Time, between},
-    store::{self, ClaimOutcome, Claimed, Cursor, Route, Selection, Store, Successor},
+    store::{self, ClaimOutcome, Claimed, Cursor, Route, Store, Successor},
 };
 
 /// Rows that a poll looks at in a pause, for one to probe with and for those that have expired.
@@ -223,7 +223,7 @@ impl Dispatcher {
     ) -> store::Result<Vec<Hint>> {
         let ids: Vec<_> = hints.iter().map(|hint| hint.id.clone()).collect();
         let commits = hints.iter().filter_map(|hint| Some((&hint.id, hint.committed_at?))).collect();
-        let outcome = self.dispatch(Selection::Ids(&ids), permits, newness, &commits).await?;
+        let outcome = self.dispatch(&ids, permits, newness, &commits).await?;
         let mut seen: HashSet<_> = outcome.seen.iter().collect();
         for id in &outcome.contended {
             seen.remove(id);
@@ -240,14 +240,18 @@ impl Dispatcher {
         newness: Newness,
     ) -> store::Result<Polled> {
         let limit = if self.limiter.next_probe().is_some() { PAUSED_PAGE } else { permits.count().max(1) };
-        let outcome = self.dispatch(Selection::Due { route, after, limit }, permits, newness, &HashMap::new()).await?;
+        let (ids, cursor) = self.context.store.due_page(route, after, limit).await?;
+        if ids.is_empty() {
+            return Ok(Polled { cursor, expired_any: false });
+        }
+        let outcome = self.dispatch(&ids, permits, newness, &HashMap::new()).await?;
         self.hint(outcome.contended.into_iter().map(Hint::polled));
-        Ok(Polled { cursor: outcome.cursor, expired_any: !outcome.settled.is_empty() })
+        Ok(Polled { cursor, expired_any: !outcome.settled.is_empty() })
     }
 
     async fn dispatch(
         self: &Arc<Self>,
-        selection: Selection<'_>,
+        ids: &[RowId],
         mut permits: Permits,
         newness: Newness,
         commits: &HashMap<&RowId, Time>,
@@ -260,7 +264,7 @@ impl Dispatcher {
         let (hold, mut turn) = context.join_hold(limit).await?;
 
         let newness = |id: &RowId| commits.get(id).copied().map_or(newness, Newness::CommittedAt);
-        let claimed = turn.claim(selection, self.pace.capacity(permits.count(), hold.time_left()), newness).await;
+        let claimed = turn.claim(ids, self.pace.capacity(permits.count(), hold.time_left()), newness).await;
         let mut outcome = match claimed {
             Ok(outcome) => outcome,
             Err(error) => return Err(hold.lose(turn, error)),

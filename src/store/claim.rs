@@ -8,27 +8,15 @@ use std::{
 };
 
 use super::{
-    Claimed, Cursor, Error, Result, Route, Store,
+    Claimed, Error, Result, Store,
     claimed::Moment,
     pool::Session,
     runs::{HeldKeys, RELEASE_KEYS, Successor},
-    sql::time_literal,
 };
 use crate::row::{Change, Newness, Row, RowId, RowState, Settlement, Status, Time, Verdict};
 
 const QUARANTINE: Duration = Duration::from_secs(30);
 const MOST_QUARANTINED: usize = 10_000;
-
-#[derive(Clone, Copy)]
-pub enum Selection<'a> {
-    Ids(&'a [RowId]),
-    /// Up to `limit` due rows along the due index.
-    Due {
-        route: &'a Route,
-        after: &'a Cursor,
-        limit: usize,
-    },
-}
 
 /// How much one claim may take.
 #[derive(Clone, Copy)]
@@ -67,8 +55,6 @@ pub struct ClaimOutcome {
     pub alone: Vec<RowId>,
     /// When the first of the rows that were not due will be.
     pub next_due: Option<Time>,
-    /// Where a scan goes on, if there may be more.
-    pub cursor: Option<Cursor>,
 }
 
 pub struct Committed {
@@ -95,14 +81,14 @@ impl ClaimTransaction {
     /// It expires and holds rows even with no capacity. After an error the transaction is lost.
     pub async fn claim(
         &mut self,
-        selection: Selection<'_>,
+        ids: &[RowId],
         capacity: Capacity,
         newness: impl Fn(&RowId) -> Newness,
     ) -> Result<ClaimOutcome> {
         let store = self.store.clone();
         let mut outcome = ClaimOutcome::default();
-        let (rows, moment, cursor) = self.lock(selection).await?;
-        (outcome.seen, outcome.cursor) = (rows.iter().map(|row| row.id.clone()).collect(), cursor);
+        let (rows, moment) = self.lock(ids).await?;
+        outcome.seen = rows.iter().map(|row| row.id.clone()).collect();
         let now = moment.time;
 
         let mut due = Vec::with_capacity(rows.len());
@@ -212,39 +198,23 @@ impl ClaimTransaction {
         rows.into_iter().map(judge).collect()
     }
 
-    /// Also returns where a scan goes on, if there may be more.
-    pub(super) async fn lock(&mut self, selection: Selection<'_>) -> Result<(Vec<Row>, Moment, Option<Cursor>)> {
+    /// Rows are locked only by id. Along an index, SKIP LOCKED keeps its lock on the entry of a row that it skips. That
+    /// row's holder must change the entry, so two relays would deadlock.
+    pub(super) async fn lock(&mut self, ids: &[RowId]) -> Result<(Vec<Row>, Moment)> {
         let (table, last_known_time) = (self.store.table(), self.store.now());
-        let (rows_wanted, limit) = match selection {
-            Selection::Ids(ids) => (format!("{} WHERE {}", table.by_id(), table.has_id(ids)), None),
-            Selection::Due { route, after, limit } => {
-                let next = &table.next_retry_at;
-                let due = format!("{next} <= {}", time_literal(next.latest_wall(last_known_time)));
-                let due = if next.nullable { format!("({next} IS NULL OR {due})") } else { due };
-                (
-                    table.page(route, after, &format!("{due} AND NOT {}", table.is_in(RowState::Held)), limit),
-                    Some(limit),
-                )
-            }
-        };
-        let (columns, tail) = (table.row_columns(), table.due_index.tail_columns());
-        let sql = format!("SELECT {columns}{tail}, UTC_TIMESTAMP(6) FROM {rows_wanted} FOR UPDATE SKIP LOCKED");
+        let (columns, rows) = (table.row_columns(), format!("{} WHERE {}", table.by_id(), table.has_id(ids)));
+        let sql = format!("SELECT {columns}, UTC_TIMESTAMP(6) FROM {rows} FOR UPDATE SKIP LOCKED");
         let asked = Instant::now();
         let locked = self.session.rows(&sql).await?;
         let answered = Instant::now();
 
-        let (mut rows, mut time, mut cursor) = (Vec::with_capacity(locked.len()), None, None);
+        let (mut rows, mut time) = (Vec::with_capacity(locked.len()), None);
         for mut cells in locked {
-            let (row, wall) = table.read_row(&mut cells, last_known_time)?;
-            let tail = table.due_index.read_tail(&mut cells);
+            rows.push(table.read_row(&mut cells, last_known_time)?);
             if time.is_none() {
                 time = Some(cells.utc()?);
             }
-            if Some(rows.len() + 1) == limit {
-                cursor = Some(Cursor::after(wall, tail, row.id.clone()));
-            }
-            rows.push(row);
         }
-        Ok((rows, Moment { time: time.unwrap_or(last_known_time), asked, answered }, cursor))
+        Ok((rows, Moment { time: time.unwrap_or(last_known_time), asked, answered }))
     }
 }

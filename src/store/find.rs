@@ -114,7 +114,7 @@ impl Table {
 
     /// As [`Table::read_row`], but it tells EXPIRED from FAILED where the table has one word for both.
     pub(super) fn read_found(&self, cells: &mut Cells, now: Time) -> Result<Row> {
-        let (mut row, _) = self.read_row(cells, now)?;
+        let mut row = self.read_row(cells, now)?;
         let has_expired = row.status == Some(Status::Failed) && row.cause() == Some(Cause::Expired);
         if has_expired && self.failed_and_expired_share_a_word() {
             row.status = Some(Status::Expired);

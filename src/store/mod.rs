@@ -47,7 +47,7 @@ pub use self::{
     address::Address,
     backlog::Backlog,
     binlog::{HEARTBEAT, LogEnd, check_event_size, stream_error},
-    claim::{Capacity, ClaimOutcome, ClaimTransaction, Committed, Selection},
+    claim::{Capacity, ClaimOutcome, ClaimTransaction, Committed},
     claimed::Claimed,
     error::{Error, Result},
     find::{COUNT_LIMIT, Filter, Walk},

@@ -147,7 +147,7 @@ impl Table {
         if !leased.is_empty() {
             let sql = format!("SELECT {} FROM {} WHERE {}", self.row_columns(), self.by_id(), self.has_id(leased));
             for mut cells in session.rows(&sql).await? {
-                let (row, _) = self.read_row(&mut cells, now)?;
+                let row = self.read_row(&mut cells, now)?;
                 if row.state == RowState::Leased && !row.is_in_flight(now) {
                     in_flight.remove(&row.id);
                 }

@@ -22,15 +22,14 @@ impl Table {
             self.deliver_at.as_ref().map(|column| &column.name),
             self.expires_at.as_ref().map(|column| &column.name),
             self.destination.as_ref().map(|destination| &destination.column),
-            self.ordering.as_ref().map(|ordering| &ordering.key),
+            self.ordering.as_ref().map(|ordering| &ordering.stored_key),
         ];
         let always =
             format!("{id}, {status}, {retry_count}, {last_error}, {next_retry_at}, {created_at}, {updated_at}");
         optional.into_iter().flatten().fold(always, |list, column| list + ", " + column)
     }
 
-    /// Also returns `next_retry_at` as it stands, which is the row's place in the due index.
-    pub fn read_row(&self, cells: &mut Cells, now: Time) -> Result<(Row, Option<NaiveDateTime>)> {
+    pub fn read_row(&self, cells: &mut Cells, now: Time) -> Result<Row> {
         let row = self.read_state(cells, now)?;
         let (next_wall, created_wall, updated_wall) = (cells.due_wall(), cells.wall(), cells.wall());
         let created_at = created_wall.map_or(now, |wall| self.created_at.past(wall, now));
@@ -43,7 +42,7 @@ impl Table {
             RowState::Leased => next_retry_at.map(|due_at| self.lease_end(due_at, created_at, updated_at)),
             _ => next_retry_at,
         };
-        let row = Row {
+        Ok(Row {
             next_retry_at,
             created_at,
             stored_created_at: created_wall,
@@ -58,8 +57,7 @@ impl Table {
                 .filter(|key| !key.is_empty())
                 .map(OrderingKey),
             ..row
-        };
-        Ok((row, next_wall))
+        })
     }
 
     /// A claim leaves `next_retry_at` alone where a head start covers the lease, which then runs from `updated_at`.

@@ -9,7 +9,7 @@ use std::{
     time::Duration,
 };
 
-use super::{Capacity, ClaimOutcome, ClaimTransaction, Result, Selection, Store, ordering::KeyQueue};
+use super::{Capacity, ClaimOutcome, ClaimTransaction, Result, Store, ordering::KeyQueue};
 use crate::row::{Newness, OrderingKey, Row, RowId, RowState, Status, Time, Verdict};
 
 pub(super) const RELEASE_KEYS: &str = "DO RELEASE_ALL_LOCKS()";
@@ -177,7 +177,7 @@ impl ClaimTransaction {
         if ids.is_empty() {
             return Ok(HashMap::new());
         }
-        let (rows, moment, _) = self.lock(Selection::Ids(ids)).await?;
+        let (rows, moment) = self.lock(ids).await?;
         let due = self.judge(rows, moment.time, |_| Newness::Unknown).into_iter();
         Ok(due.filter(|(_, verdict)| *verdict == Verdict::Send).map(|(row, _)| (row.id.clone(), row)).collect())
     }

@@ -44,7 +44,7 @@ impl Cursor {
         Self(Place::From(time))
     }
 
-    pub(super) fn after(next_retry_at: Option<NaiveDateTime>, tail: Vec<Option<String>>, id: RowId) -> Self {
+    fn after(next_retry_at: Option<NaiveDateTime>, tail: Vec<Option<String>>, id: RowId) -> Self {
         Self(Place::After(Position { first: next_retry_at.map(time_literal), tail, id }))
     }
 }
@@ -74,7 +74,7 @@ pub(super) struct KnownRoutes {
 
 impl Table {
     /// The part of a SELECT after FROM, for the next `limit` rows of a route that meet `condition`.
-    pub(super) fn page(&self, route: &Route, after: &Cursor, condition: &str, limit: usize) -> String {
+    fn page(&self, route: &Route, after: &Cursor, condition: &str, limit: usize) -> String {
         let Self { id, next_retry_at: next, .. } = self;
         let place = match &after.0 {
             Place::Start => "TRUE".to_owned(),
@@ -158,6 +158,27 @@ impl Store {
         })
     }
 
+    /// The ids of up to `limit` due rows, and where to go on if there may be more.
+    pub async fn due_page(&self, route: &Route, after: &Cursor, limit: usize) -> Result<(Vec<RowId>, Option<Cursor>)> {
+        let table = self.table();
+        let Table { id, next_retry_at: next, due_index, .. } = &*table;
+        let due = format!("{next} <= {}", time_literal(next.latest_wall(self.now())));
+        let due = if next.nullable { format!("({next} IS NULL OR {due})") } else { due };
+        let page = table.page(route, after, &format!("{due} AND NOT {}", table.is_in(RowState::Held)), limit);
+        let sql = format!("SELECT {id}, {next}{} FROM {page}", due_index.tail_columns());
+
+        let (mut ids, mut cursor) = (Vec::new(), None);
+        for mut cells in self.pool.session().await?.rows(&sql).await? {
+            let id = table.read_id(&mut cells)?;
+            if ids.len() + 1 == limit {
+                cursor = Some(Cursor::after(cells.due_wall(), due_index.read_tail(&mut cells), id.clone()));
+            }
+            ids.push(id);
+        }
+        self.retain_unclaimed(&mut ids);
+        Ok((ids, cursor))
+    }
+
     /// Looks at `limit` rows that are not due by their `next_retry_at`, for those that have a head start and those
     /// whose lease has lapsed.
     pub async fn sweep(&self, route: &Route, after: &Cursor, limit: usize) -> Result<Swept> {
@@ -228,7 +249,7 @@ impl Store {
 
         let mut untried = BTreeSet::new();
         for mut cells in self.pool.session().await?.rows(&places.iter().map(select).collect::<String>()).await? {
-            let (row, _) = table.read_row(&mut cells, now)?;
+            let row = table.read_row(&mut cells, now)?;
             if row.state == RowState::New && self.rules.judge(&row, now, None) == Verdict::Send {
                 untried.insert((row.created_at, row.id));
             }

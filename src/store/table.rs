@@ -66,6 +66,8 @@ pub(super) struct Destination {
 
 pub(super) struct Ordering {
     pub key: String,
+    /// Has the key of an ended row too.
+    pub stored_key: String,
     pub index: SortedIndex,
     /// An indexed column that is true while a row with a key is claimed and unsettled.
     pub leased: Option<String>,
@@ -231,6 +233,7 @@ impl Fitter<'_> {
         }
         Ok(Ordering {
             key: self.schema.column(key)?.quoted(),
+            stored_key: self.schema.column(if config.is_own_table() { "ordering_key" } else { key })?.quoted(),
             index: requirements::ordering_index(self.schema, key, names).map_err(Error::Unfit)?,
             leased: leased.map(Column::quoted),
             writes_leased: leased.is_some_and(|column| !column.is_generated()),

@@ -10,6 +10,7 @@ use std::path::{Path, PathBuf};
 use std::process::{Child, Command, ExitStatus, Stdio};
 use std::sync::LazyLock;
 
+use anyhow::Context;
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use parking_lot::Mutex;
@@ -74,9 +75,10 @@ impl Process {
     }
 
     /// Adds its output to the file `log`.
-    pub fn spawn_logging(command: &mut Command, log: &Path) -> io::Result<Self> {
+    pub fn spawn_logging(command: &mut Command, log: &Path) -> anyhow::Result<Self> {
         let log = File::options().create(true).append(true).open(log)?;
         Self::spawn(command.stdout(log.try_clone()?).stderr(log))
+            .with_context(|| format!("cannot run {}", command.get_program().display()))
     }
 
     /// Waits for a server's start, and shows its log if it exits instead.

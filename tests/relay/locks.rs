@@ -91,6 +91,12 @@ async fn a_locked_due_row_is_skipped_and_goes_once_it_is_free() {
 
 #[tokio::test]
 async fn inserts_and_cascading_deletes_that_race_with_the_relay_never_fail() {
+    for hold in ["0", "50ms"] {
+        race_with_the_relay(hold).await;
+    }
+}
+
+async fn race_with_the_relay(hold: &str) {
     const ROUNDS: usize = 40;
     let stack = stack().await;
     let members = stack.db.add_members(3 * ROUNDS * 4).await;
@@ -100,7 +106,7 @@ async fn inserts_and_cascading_deletes_that_race_with_the_relay_never_fail() {
         1 | 2 => Reply::third_party_auth_error(),
         _ => Reply::ok(),
     });
-    let relay = quick_retries(&stack).set("poller.interval", "20ms");
+    let relay = quick_retries(&stack).set("poller.interval", "20ms").set("dispatch.hold", hold);
     let relay = relay.start().await;
     let application = async |(seed, members): (u64, &[u64])| {
         let mut random = fastrand::Rng::with_seed(seed);
@@ -124,6 +130,7 @@ async fn inserts_and_cascading_deletes_that_race_with_the_relay_never_fail() {
     stack.db.wait_until_none_pending().await;
     assert_eq!(stack.db.rows().await.len(), 3 * ROUNDS * 5);
     let raced = relay.metric("stale_results_total", &[]).await;
-    assert!(raced > 0.0, "no delete met a row in flight");
+    // Under a hold the delete waits for the result instead.
+    assert!(raced > 0.0 || hold != "0", "no delete met a row in flight");
     assert!(!relay.logs().contains("Deadlock"), "{}", relay.logs());
 }

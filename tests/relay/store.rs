@@ -9,7 +9,7 @@ use mysql_async::prelude::Queryable;
 use outbox_relay::config::Config;
 use outbox_relay::row::{self, Change, Newness, RowId, RowState};
 use outbox_relay::store::{
-    Access, Capacity, ClaimOutcome, ClaimTransaction, Claimed, Cursor, Pool, Route, Selection, Settled, Store,
+    Access, Capacity, ClaimOutcome, ClaimTransaction, Claimed, Cursor, Pool, Route, Settled, Store,
 };
 use testkit::{Push, RentalDb, Status, eventually_some, rental_config, seoul_now};
 
@@ -44,10 +44,10 @@ fn claimed_ids(outcome: &ClaimOutcome) -> Vec<RowId> {
     claimed(outcome).iter().map(|claimed| claimed.row.id.clone()).collect()
 }
 
-async fn begin(store: &Arc<Store>, selection: Selection<'_>, room: usize) -> (ClaimTransaction, ClaimOutcome) {
+async fn begin(store: &Arc<Store>, ids: &[RowId], room: usize) -> (ClaimTransaction, ClaimOutcome) {
     let mut transaction = store.begin_claims().await.unwrap();
     let capacity = Capacity { runs: room, rows_per_run: 1, rows: room };
-    let outcome = transaction.claim(selection, capacity, |_| Newness::Unknown).await.unwrap();
+    let outcome = transaction.claim(ids, capacity, |_| Newness::Unknown).await.unwrap();
     (transaction, outcome)
 }
 
@@ -57,18 +57,20 @@ async fn lease((transaction, outcome): (ClaimTransaction, ClaimOutcome)) -> Clai
     outcome
 }
 
-async fn claim(store: &Arc<Store>, selection: Selection<'_>, room: usize) -> ClaimOutcome {
-    lease(begin(store, selection, room).await).await
+async fn claim(store: &Arc<Store>, ids: &[RowId], room: usize) -> ClaimOutcome {
+    lease(begin(store, ids, room).await).await
 }
 
 async fn claim_ids(store: &Arc<Store>, ids: &[u64]) -> ClaimOutcome {
-    claim(store, Selection::Ids(&row_ids(ids)), ids.len()).await
+    claim(store, &row_ids(ids), ids.len()).await
 }
 
 async fn claim_due(store: &Arc<Store>, limit: usize) -> ClaimOutcome {
-    let (route, after) = (&Route(None), &Cursor::default());
-    let due = Selection::Due { route, after, limit };
-    claim(store, due, limit).await
+    claim(store, &first_due(store, limit).await, limit).await
+}
+
+async fn first_due(store: &Store, limit: usize) -> Vec<RowId> {
+    store.due_page(&Route(None), &Cursor::default(), limit).await.unwrap().0
 }
 
 async fn end(store: &Arc<Store>, claimed: &[Arc<Claimed>], status: row::Status) -> Vec<Settled> {
@@ -106,9 +108,23 @@ async fn concurrent_claims_by_index_and_by_id_take_each_row_once() {
 }
 
 #[tokio::test]
+async fn a_poll_that_passes_another_relays_held_rows_keeps_no_lock_that_their_results_need() {
+    let (db, store, ids) = with_due_rows(20).await;
+    let other_relay = open(&db, "45s").await;
+    let (holder, held) = begin(&store, &row_ids(&ids[..10]), 10).await;
+    let passing = begin(&other_relay, &first_due(&other_relay, 20).await, 20).await;
+
+    let (held, sent) = (claimed(&held), Change::ended(&held.runs[0][0].row, row::Status::Sent, None));
+    let results: Vec<_> = held.iter().map(|claimed| (&**claimed, Some(&sent))).collect();
+    holder.commit(&results).await.unwrap();
+
+    assert_eq!(claimed_ids(&lease(passing).await), row_ids(&ids[10..]));
+}
+
+#[tokio::test]
 async fn an_open_claim_locks_only_its_own_batch_and_blocks_no_insert() {
     let (db, store, ids) = with_due_rows(200).await;
-    let first_ten = Selection::Due { route: &Route(None), after: &Cursor::default(), limit: 10 };
+    let first_ten = &first_due(&store, 10).await;
     let open = begin(&store, first_ten, 10).await;
 
     let others = claim_due(&store, 1000).await;
@@ -127,7 +143,7 @@ async fn an_open_claim_of_a_thousand_scattered_ids_locks_no_other_row() {
     let (_db, store, ids) = with_due_rows(1500).await;
     let (others, scattered): (Vec<_>, Vec<_>) = ids.iter().partition(|id| *id % 3 == 0);
 
-    let _open = begin(&store, Selection::Ids(&row_ids(&scattered)), 1000).await;
+    let _open = begin(&store, &row_ids(&scattered), 1000).await;
 
     assert_eq!(claimed(&claim_ids(&store, &others).await).len(), 500);
 }
@@ -152,7 +168,7 @@ async fn a_claim_that_is_dropped_changes_nothing_and_frees_its_rows() {
     let (db, store, ids) = with_due_rows(1).await;
     let (before, wanted) = (db.rows().await, row_ids(&ids));
 
-    assert_eq!(claimed_ids(&begin(&store, Selection::Ids(&wanted), 1).await.1), wanted);
+    assert_eq!(claimed_ids(&begin(&store, &wanted, 1).await.1), wanted);
 
     drop(locking(&db, &outbox_row(ids[0])).await);
     assert_eq!(db.rows().await, before);
@@ -162,7 +178,7 @@ async fn a_claim_that_is_dropped_changes_nothing_and_frees_its_rows() {
 async fn a_claim_leases_no_more_rows_than_it_has_room_for() {
     let (db, store, ids) = with_due_rows(5).await;
 
-    let outcome = claim(&store, Selection::Ids(&row_ids(&ids)), 2).await;
+    let outcome = claim(&store, &row_ids(&ids), 2).await;
 
     assert_eq!(outcome.runs.len(), 2);
     assert_eq!(db.rows_where("retry_count = 0").await.len(), 3);
@@ -335,7 +351,7 @@ async fn the_server_and_the_relay_read_each_state_alike() {
 #[tokio::test]
 async fn a_result_whose_claim_was_lost_is_written_unless_the_row_was_claimed_again() {
     let (db, store, ids) = with_due_rows(2).await;
-    let (transaction, lost) = begin(&store, Selection::Ids(&row_ids(&ids)), 2).await;
+    let (transaction, lost) = begin(&store, &row_ids(&ids), 2).await;
     drop(transaction);
     drop(locking(&db, "notification_push_outbox").await);
     let other = open(&db, "45s").await;

@@ -97,7 +97,13 @@ impl Kafka {
 
     /// All that the topic has now, read by Java's consumer. Each partition's come in order.
     pub fn records(&self, topic: &str) -> Vec<Record> {
-        self.tool(&["read", topic]).lines().map(|line| serde_json::from_str(line).expect("a record")).collect()
+        // The client's warnings come between them.
+        let output = self.tool(&["read", topic]);
+        output
+            .lines()
+            .filter(|line| line.starts_with('{'))
+            .map(|line| serde_json::from_str(line).expect("a record"))
+            .collect()
     }
 
     fn tool(&self, arguments: &[&str]) -> String {

@@ -1,11 +1,11 @@
 //! Starts and stops one server, as a child process or in a container.
 
-use std::fs::{self, File};
+use std::fs;
 use std::net::SocketAddr;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::process::Command;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use tempfile::TempDir;
 
 use super::binary::Binary;
@@ -84,7 +84,7 @@ impl Launcher {
                 command.args(["start", "--attach", name]);
             }
         }
-        spawn_logged(&mut command, &folder.join("log"))
+        Process::spawn_logging(&mut command, &folder.join("log"))
     }
 
     pub fn signal(&self, process: &Process, signal: Signal) {
@@ -104,10 +104,4 @@ impl Drop for Launcher {
             run(Command::new("docker").args(["rm", "--force", "--volumes", name])).ok();
         }
     }
-}
-
-pub(super) fn spawn_logged(command: &mut Command, log: &Path) -> Result<Process> {
-    let log = File::options().create(true).append(true).open(log)?;
-    Process::spawn(command.stdout(log.try_clone()?).stderr(log))
-        .with_context(|| format!("cannot run {}", command.get_program().display()))
 }

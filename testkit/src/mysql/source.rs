@@ -100,7 +100,7 @@ pub(super) fn fill_once(folder: &Path, fill: impl FnOnce(&Path) -> Result<()>) -
 pub(crate) fn run(command: &mut Command) -> Result<String> {
     let folder = scratch_dir();
     let log = folder.path().join("output");
-    let status = super::launcher::spawn_logged(command, &log)?.block_until_exit()?;
+    let status = crate::Process::spawn_logging(command, &log)?.block_until_exit()?;
     let output = fs::read_to_string(log)?;
     ensure!(status.success(), "{command:?} failed ({status}):\n{output}");
     Ok(output)
