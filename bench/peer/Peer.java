@@ -18,7 +18,7 @@ import java.util.StringJoiner;
 import org.apache.kafka.connect.data.Struct;
 import org.apache.kafka.connect.source.SourceRecord;
 
-/** The rental job on Debezium's embedded engine. Its one argument is the settings file that the benchmark writes. */
+/** The rental job, or else {@link Router}, on Debezium's embedded engine. Its one argument is the settings file that the benchmark writes. */
 public final class Peer implements DebeziumEngine.ChangeConsumer<ChangeEvent<SourceRecord, SourceRecord>> {
     static final ObjectMapper JSON = new ObjectMapper();
     static final ZoneId ZONE = ZoneId.of("Asia/Seoul");
@@ -37,7 +37,9 @@ public final class Peer implements DebeziumEngine.ChangeConsumer<ChangeEvent<Sou
     private Peer(JsonNode settings) throws Exception {
         database = connect(settings);
         messages = new Messages(settings.get("templates"));
-        var settler = new Settler(List.of(connect(settings), connect(settings)));
+        var settler = new Settler<Long>(List.of(connect(settings), connect(settings)), ids ->
+            "UPDATE notification_push_outbox FORCE INDEX (PRIMARY) SET delivery_status = 'SENT', updated_at = '"
+                + LocalDateTime.now(ZONE) + "' WHERE " + ID + " IN " + list(ids));
         var account = new ServiceAccount(new File(settings.get("key_file").asText()));
         sender = new Sender(settings.get("endpoint").asText(), account, settings.get("in_flight").asInt(), settler::accepted);
     }
@@ -47,7 +49,7 @@ public final class Peer implements DebeziumEngine.ChangeConsumer<ChangeEvent<Sou
         JsonNode settings = JSON.readTree(new File(arguments[0]));
         DebeziumEngine.create(Connect.class)
             .using(JSON.treeToValue(settings.get("debezium"), Properties.class))
-            .notifying(new Peer(settings))
+            .notifying(settings.has("brokers") ? new Router(settings) : new Peer(settings))
             .using((success, message, error) -> die(new IllegalStateException(message, error)))
             .build()
             .run();
@@ -97,7 +99,7 @@ public final class Peer implements DebeziumEngine.ChangeConsumer<ChangeEvent<Sou
         return list.toString();
     }
 
-    private static Connection connect(JsonNode settings) throws SQLException {
+    static Connection connect(JsonNode settings) throws SQLException {
         var connection = DriverManager.getConnection(settings.get("jdbc_url").asText());
         connection.setTransactionIsolation(Connection.TRANSACTION_READ_COMMITTED);
         return connection;

@@ -1,43 +1,43 @@
 import java.sql.Connection;
 import java.sql.SQLException;
-import java.time.LocalDateTime;
 import java.util.ArrayList;
 import java.util.List;
 import java.util.concurrent.BlockingQueue;
 import java.util.concurrent.LinkedBlockingQueue;
+import java.util.function.Function;
 
-/** Writes SENT in batches, on one thread for each connection. */
-final class Settler {
+/** Records sent rows in batches, on one thread for each connection. */
+final class Settler<Id> {
     private static final int BATCH = 1000;
     /** Fewer commits leave the disk to the application, which shortens the peer's latency. */
     private static final long LINGER_MILLIS = 25;
 
-    private final BlockingQueue<Long> accepted = new LinkedBlockingQueue<>();
+    private final BlockingQueue<Id> accepted = new LinkedBlockingQueue<>();
+    private final Function<List<Id>, String> statementFor;
 
-    Settler(List<Connection> connections) {
+    Settler(List<Connection> connections, Function<List<Id>, String> statementFor) {
+        this.statementFor = statementFor;
         for (var connection : connections) {
             new Thread(() -> run(connection), "settler").start();
         }
     }
 
-    void accepted(long id) {
+    void accepted(Id id) {
         accepted.add(id);
     }
 
     private void run(Connection connection) {
         try (var statement = connection.createStatement()) {
             while (true) {
-                String ids = Peer.list(nextBatch());
-                statement.executeUpdate("UPDATE notification_push_outbox FORCE INDEX (PRIMARY) SET delivery_status = 'SENT', updated_at = '"
-                    + LocalDateTime.now(Peer.ZONE) + "' WHERE " + Peer.ID + " IN " + ids);
+                statement.executeUpdate(statementFor.apply(nextBatch()));
             }
         } catch (SQLException | InterruptedException error) {
             Peer.die(error);
         }
     }
 
-    private synchronized List<Long> nextBatch() throws InterruptedException {
-        List<Long> batch = new ArrayList<>(List.of(accepted.take()));
+    private synchronized List<Id> nextBatch() throws InterruptedException {
+        List<Id> batch = new ArrayList<>(List.of(accepted.take()));
         if (accepted.size() < BATCH) {
             Thread.sleep(LINGER_MILLIS);
         }

@@ -8,7 +8,7 @@ use std::{
 
 use anyhow::{Context, Result, ensure};
 use serde_json::{Value, json};
-use testkit::{Mysql, MysqlBuilder, RelayCommand};
+use testkit::{Kafka, Mysql, MysqlBuilder, RelayCommand};
 
 #[derive(clap::Args)]
 #[group(skip)]
@@ -70,6 +70,10 @@ impl Lab {
         keys.iter().copied().chain(overrides).fold(command, |command, (key, value)| command.set(key, value))
     }
 
+    pub fn relay_to_kafka(&self, kafka: &Kafka, config: &Path) -> RelayCommand {
+        self.relay("kafka.toml", &[("kafka.default.brokers", &kafka.brokers())]).without_fcm().config(config)
+    }
+
     /// What a reader needs to know of where figures came from.
     pub fn conditions(&self, mysql_version: &str) -> Value {
         let cpu_info = fs::read_to_string("/proc/cpuinfo").unwrap_or_default();
@@ -96,7 +100,7 @@ pub fn repository() -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).with_file_name("")
 }
 
-pub fn cache() -> Result<PathBuf> {
+fn cache() -> Result<PathBuf> {
     Ok(target_folder()?.join("bench-relay"))
 }
 

@@ -4,9 +4,11 @@
 
 mod compare;
 mod figures;
+mod kafka;
 mod lab;
 mod peer;
 mod perf;
+mod router;
 mod stage;
 mod targets;
 mod usage;
@@ -20,7 +22,7 @@ use clap::{Parser, Subcommand};
 struct Arguments {
     #[command(subcommand)]
     command: Command,
-    #[command(flatten, next_help_heading = "Options of both commands")]
+    #[command(flatten, next_help_heading = "Options of all commands")]
     lab: lab::Options,
 }
 
@@ -28,6 +30,10 @@ struct Arguments {
 enum Command {
     /// Latency, drain, CPU and memory beside Debezium's embedded engine
     Compare(compare::Options),
+    /// The same for Kafka, beside Debezium's outbox router
+    Kafka(kafka::Options),
+    /// Checks that the relay and that router make the same records from the same rows
+    Router,
     /// Each feature of the relay, small and large
     Wide(wide::Options),
 }
@@ -38,6 +44,8 @@ async fn main() -> anyhow::Result<()> {
     let lab = lab::Lab::prepare(arguments.lab)?;
     match arguments.command {
         Command::Compare(options) => compare::run(&lab, &options).await,
+        Command::Kafka(options) => kafka::run(&lab, &options).await,
+        Command::Router => router::run(&lab).await,
         Command::Wide(options) => wide::run(&lab, &options).await,
     }
 }

@@ -1,17 +1,13 @@
 //! Installs and runs the Debezium driver in `bench/peer`.
 
-use std::{
-    fs::{self, File},
-    ops::Deref,
-    process::Command,
-};
+use std::{fs, ops::Deref, process::Command};
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use serde_json::{Value, json};
 use tempfile::TempDir;
-use testkit::{Database, FakeFcm, Process, eventually, scratch_dir};
+use testkit::{Database, FakeFcm, Kafka, Process, eventually, maven_class_path, scratch_dir};
 
-use crate::lab::{cache, repository, run};
+use crate::lab::repository;
 
 const TUNED_HEAP: &str = "-Xmx512m";
 
@@ -24,53 +20,62 @@ pub enum Settings {
 /// The jars and the compiled driver.
 pub struct Installation {
     class_path: String,
-    in_flight: u32,
 }
 
 impl Installation {
-    /// The driver will keep at most `in_flight` requests in flight.
-    pub fn prepare(in_flight: u32) -> Result<Self> {
-        let (project, folder) = (repository().join("bench/peer"), cache()?.join("peer"));
-        let (jar_list, classes) = (folder.join("jars.txt"), folder.join("classes"));
+    pub fn prepare() -> Result<Self> {
         eprintln!("Asking Maven for Debezium's jars");
-        run(Command::new("mvn")
-            .current_dir(&project)
-            .args(["--batch-mode", "--quiet", "dependency:build-classpath"])
-            .arg(format!("-Dmdep.outputFile={}", jar_list.display())))?;
-        let class_path = format!("{}:{}", classes.display(), fs::read_to_string(jar_list)?);
-        run(Command::new("javac")
-            .current_dir(&project)
-            .args(["-proc:none", "-sourcepath", ".", "-Xprefer:source", "-cp", &class_path, "Peer.java", "-d"])
-            .arg(classes))?;
-        Ok(Self { class_path, in_flight })
+        Ok(Self { class_path: maven_class_path(&repository().join("bench/peer"), "Peer.java")? })
     }
 
-    /// Returns once the engine reads the binlog.
-    pub async fn start(&self, settings: Settings, db: &Database, fcm: &FakeFcm) -> Result<Peer> {
-        db.grant("SELECT, RELOAD, SHOW DATABASES, LOCK TABLES ON *.*").await;
+    /// The driver will keep at most `in_flight` requests in flight.
+    pub async fn start_for_fcm(
+        &self,
+        settings: Settings,
+        db: &Database,
+        fcm: &FakeFcm,
+        in_flight: u32,
+    ) -> Result<Peer> {
+        let table = "notification_push_outbox";
+        let mut properties = engine_properties(settings, db, table);
+        if settings == Settings::Tuned {
+            properties["column.include.list"] = format!("{}.{table}.{table}_id", db.name()).into();
+        }
         let templates = fs::read_to_string(repository().join("config/rental-templates.toml"))?;
         let driver = json!({
-            "debezium": engine_properties(settings, db),
-            "jdbc_url": format!(
-                "jdbc:{}?sslMode=DISABLED&allowPublicKeyRetrieval=true&useLocalSessionState=true",
-                db.url()
-            ),
+            "debezium": properties,
             "endpoint": fcm.url(),
-            "in_flight": self.in_flight,
+            "in_flight": in_flight,
             "key_file": fcm.key_file(),
             "templates": toml::from_str::<Value>(&templates)?,
         });
+        self.start(settings, db, driver).await
+    }
+
+    /// Debezium's outbox router, tuned, on the table `outbox`.
+    pub async fn start_for_kafka(&self, db: &Database, kafka: &Kafka, deletes: bool) -> Result<Peer> {
+        let mut properties = engine_properties(Settings::Tuned, db, "outbox");
+        properties["transforms"] = "outbox".into();
+        properties["transforms.outbox.type"] = "io.debezium.transforms.outbox.EventRouter".into();
+        self.start(Settings::Tuned, db, json!({"debezium": properties, "brokers": kafka.brokers(), "deletes": deletes}))
+            .await
+    }
+
+    /// Returns once the engine reads the binlog.
+    async fn start(&self, settings: Settings, db: &Database, mut driver: Value) -> Result<Peer> {
+        db.grant("SELECT, RELOAD, SHOW DATABASES, LOCK TABLES ON *.*").await;
+        let options = "sslMode=DISABLED&allowPublicKeyRetrieval=true&useLocalSessionState=true";
+        driver["jdbc_url"] = format!("jdbc:{}?{options}", db.url()).into();
         let folder = scratch_dir();
         let driver_file = folder.path().join("settings.json");
         fs::write(&driver_file, driver.to_string())?;
 
-        let log = File::create(folder.path().join("log"))?;
         let mut java = Command::new("java");
         if settings == Settings::Tuned {
             java.arg(TUNED_HEAP);
         }
-        java.args(["-cp", &self.class_path, "Peer"]).arg(driver_file).stdout(log.try_clone()?).stderr(log);
-        let peer = Peer { process: Process::spawn(&mut java).context("cannot run java")?, folder };
+        java.args(["-cp", &self.class_path, "Peer"]).arg(driver_file);
+        let peer = Peer { process: Process::spawn_logging(&mut java, &folder.path().join("log"))?, folder };
 
         let streams = format!(
             "SELECT COUNT(*) FROM information_schema.processlist WHERE user = '{}' AND command LIKE 'Binlog Dump%'",
@@ -85,9 +90,9 @@ impl Installation {
     }
 }
 
-fn engine_properties(settings: Settings, db: &Database) -> Value {
+fn engine_properties(settings: Settings, db: &Database, table: &str) -> Value {
     let address = db.server().address();
-    let table = format!("{}.notification_push_outbox", db.name());
+    let table = format!("{}.{table}", db.name());
     let mut properties = json!({
         "name": "peer",
         "topic.prefix": "peer",
@@ -113,7 +118,6 @@ fn engine_properties(settings: Settings, db: &Database) -> Value {
             ("poll.interval.ms", "1"),
             ("max.batch.size", "2048"),
             ("max.queue.size", "16384"),
-            ("column.include.list", &format!("{table}.notification_push_outbox_id")),
             ("record.processing.threads", "1"),
             ("statistics.metrics.enabled", "false"),
             ("extended.headers.enabled", "false"),

@@ -21,14 +21,11 @@ use crate::{
     stage::{BinlogPosition, Shape, Stage},
 };
 
-/// The warm-up's rows come as several backlogs, since a JIT also has to see one begin and end.
-const WARM_UP_DRAINS: u64 = 3;
-const WARM_UP_ROWS_PER_COMMIT: u64 = 50;
 /// Enough for a sender to open the connections that a new reply time needs.
 const ROWS_TO_ADAPT: u64 = 6000;
 const WARM_JIT_PERCENT: f64 = 10.0;
 
-const HEADLINE: [Metric; 7] = [
+pub const HEADLINE: [Metric; 7] = [
     Metric::LatencyP50Ms,
     Metric::LatencyP99Ms,
     Metric::RowsPerSecond,
@@ -85,7 +82,7 @@ type Medians = BTreeMap<Trial, Figures>;
 
 pub async fn run(lab: &Lab, options: &Options) -> Result<()> {
     let needs_peer = options.contenders.iter().any(|contender| contender.peer_settings().is_some());
-    let peer = needs_peer.then(|| Installation::prepare(options.debezium_in_flight)).transpose()?;
+    let peer = needs_peer.then(Installation::prepare).transpose()?;
     let server = lab.server(Mysql::dedicated()).await?;
 
     let mut runs = BTreeMap::<Trial, Vec<Figures>>::new();
@@ -95,7 +92,8 @@ pub async fn run(lab: &Lab, options: &Options) -> Result<()> {
             let mut stage = Stage::new(lab, &server, contender.setup()).await;
             if let Some((settings, peer)) = contender.peer_settings().zip(peer.as_ref()) {
                 let fcm = stage.receiver.as_fcm().context("Debezium sends only to FCM")?;
-                stage.add_sender(peer.start(settings, &stage.outbox.db, fcm).await?);
+                stage
+                    .add_sender(peer.start_for_fcm(settings, &stage.outbox.db, fcm, options.debezium_in_flight).await?);
             } else {
                 stage.start_relay().await;
             }
@@ -103,7 +101,7 @@ pub async fn run(lab: &Lab, options: &Options) -> Result<()> {
             for (index, &reply_ms) in reply_times.iter().enumerate() {
                 stage.receiver.set_reply_time(Duration::from_millis(reply_ms));
                 if index == 0 {
-                    warm_up(&stage, options).await;
+                    stage.warm_up(options.warm_up.get(), options.only != Some(Part::Drain)).await;
                 } else {
                     stage.warm_up_with_backlog(ROWS_TO_ADAPT.min(options.warm_up.get())).await;
                 }
@@ -119,15 +117,6 @@ pub async fn run(lab: &Lab, options: &Options) -> Result<()> {
     }
 
     report(lab, options, server.version(), runs)
-}
-
-async fn warm_up(stage: &Stage, options: &Options) {
-    for _ in 0..WARM_UP_DRAINS {
-        stage.warm_up_with_backlog(options.warm_up.get().div_ceil(WARM_UP_DRAINS)).await;
-    }
-    if options.only != Some(Part::Drain) {
-        stage.warm_up_with_commits(options.warm_up.get().div_ceil(WARM_UP_ROWS_PER_COMMIT)).await;
-    }
 }
 
 async fn measure(stage: &Stage, trial: Trial, options: &Options) -> Result<Figures> {
@@ -159,7 +148,7 @@ async fn drain(stage: &Stage, contender: Contender, options: &Options) -> Result
     Ok(figures)
 }
 
-fn summary(figures: &Figures) -> String {
+pub fn summary(figures: &Figures) -> String {
     let parts: Vec<String> =
         figures.iter().map(|(metric, value)| format!("{} {}", metric.heading(), Rounded(*value))).collect();
     parts.join("; ")

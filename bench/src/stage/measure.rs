@@ -18,6 +18,8 @@ use crate::{
 /// 200 commits a second.
 const COMMIT_INTERVAL: Duration = Duration::from_millis(5);
 const BACKLOG_TRANSACTIONS: u64 = 20;
+const WARM_UP_DRAINS: u64 = 3;
+const WARM_UP_ROWS_PER_COMMIT: u64 = 50;
 const LOOK_INTERVAL: Duration = Duration::from_millis(3);
 /// Between looks that run throughout a drain, and so are charged to MySQL.
 const QUERY_INTERVAL: Duration = Duration::from_millis(20);
@@ -91,10 +93,15 @@ impl Stage {
         Commits { commit_sent, figures }
     }
 
-    /// Runs the path of small batches without pauses, for a JIT's sake.
-    pub async fn warm_up_with_commits(&self, commits: u64) {
-        let commits = self.commit_singly(commits, Duration::ZERO, Shape::default()).await;
-        self.expect(commits.ids()).await;
+    /// For a JIT's sake: several backlogs, since it has to see one begin and end, and then small batches without pauses.
+    pub async fn warm_up(&self, rows: u64, with_commits: bool) {
+        for _ in 0..WARM_UP_DRAINS {
+            self.warm_up_with_backlog(rows.div_ceil(WARM_UP_DRAINS)).await;
+        }
+        if with_commits {
+            let commits = rows.div_ceil(WARM_UP_ROWS_PER_COMMIT);
+            self.expect(self.commit_singly(commits, Duration::ZERO, Shape::default()).await.ids()).await;
+        }
     }
 
     /// A drain that is not measured, and so waits for no quiet.
@@ -105,6 +112,21 @@ impl Stage {
 
     pub async fn drain(&self, rows: u64, shape: Shape) -> Figures {
         self.commit_and_drain(self.prepare_backlog(rows, shape).await).await
+    }
+
+    /// Also checks that each row came after the reply to the one before it in its key.
+    pub async fn drain_in_order(&self, rows: u64, keys: u64) -> Figures {
+        let earlier = self.receiver.ledger().accepted.len();
+        let figures = self.drain(rows, Shape::with_keys(keys)).await;
+        let (reply_time, mut latest) = (self.receiver.reply_time(), HashMap::new());
+        for arrival in &self.receiver.ledger().accepted[earlier..] {
+            if let Some(previous) = latest.insert(arrival.id % keys, *arrival) {
+                assert!(previous.id < arrival.id, "row {} overtook row {}", previous.id, arrival.id);
+                let (first, second) = (previous.id, arrival.id);
+                assert!(arrival.at - previous.at >= reply_time, "rows {first} and {second} were in flight together");
+            }
+        }
+        figures
     }
 
     /// Open transactions let a backlog appear at once before a running sender, with the cost of writing it left out.

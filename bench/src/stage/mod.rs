@@ -6,17 +6,18 @@ mod measure;
 mod outbox;
 mod receiver;
 
-use std::{cell::RefCell, ops::Deref, rc::Rc, time::Duration};
+use std::{cell::RefCell, ops::Deref, path::Path, rc::Rc, time::Duration};
 
-use testkit::{Mysql, Process, Relay, RelayCommand, Signal};
+use testkit::{Kafka, KafkaConsumer, Mysql, Process, Relay, RelayCommand, Signal};
 
 pub use self::{
     binlog::BinlogPosition,
-    outbox::{Age, FAILED_EVERY, Ids, Outbox, Shape, Uncommitted, execute},
+    outbox::{Age, FAILED_EVERY, Ids, Outbox, Shape, Uncommitted, execute, router_table},
     receiver::Receiver,
 };
 use crate::lab::Lab;
 
+const PARTITIONS: i32 = 6;
 const WEBHOOK_SECRETS: &str = r#"["whsec_YmVuY2htYXJrLWJlbmNobWFyay1iZW5jaG1hcmstMzI="]"#;
 
 /// A table, a destination, and the shipped configuration that joins them.
@@ -76,6 +77,15 @@ impl Stage {
             }
         };
         let command = command.database(&outbox.db);
+        Self { outbox, receiver, command, senders: Vec::new(), expected: RefCell::default() }
+    }
+
+    /// A table for Debezium's outbox router, which a relay must first adopt, and its topic. `config` is yet to be written.
+    pub async fn for_kafka(lab: &Lab, server: &Mysql, kafka: &Kafka, config: &Path) -> Self {
+        let outbox = Outbox::router(server).await;
+        kafka.create_topic(&outbox.topic(), PARTITIONS, &[]).await;
+        let receiver = Receiver::kafka(KafkaConsumer::new(&kafka.brokers(), &outbox.topic()));
+        let command = lab.relay_to_kafka(kafka, config).database(&outbox.db);
         Self { outbox, receiver, command, senders: Vec::new(), expected: RefCell::default() }
     }
 

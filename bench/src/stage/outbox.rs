@@ -42,6 +42,12 @@ pub struct Shape {
     pub has_headers: bool,
 }
 
+impl Shape {
+    pub fn with_keys(keys: u64) -> Self {
+        Self { keys: Some(keys), ..Self::default() }
+    }
+}
+
 #[derive(Clone, Copy, Default)]
 pub enum Age {
     #[default]
@@ -56,6 +62,8 @@ pub enum Age {
 enum Table {
     Rental,
     Own,
+    /// As Debezium's outbox router wants it. A sent row is deleted.
+    Router,
 }
 
 pub struct Outbox {
@@ -99,6 +107,17 @@ impl Outbox {
         );
         outbox.db.execute(&tokens).await;
         outbox
+    }
+
+    /// Its rows' topic is [`Outbox::topic`].
+    pub async fn router(server: &Mysql) -> Self {
+        let outbox = Self::with_helper_tables(Database::on(server).await, Table::Router).await;
+        outbox.db.execute(&router_table("CHAR(36)", "JSON")).await;
+        outbox
+    }
+
+    pub fn topic(&self) -> String {
+        format!("outbox.event.{}", self.db.name())
     }
 
     async fn with_helper_tables(db: Database, table: Table) -> Self {
@@ -189,6 +208,7 @@ impl Outbox {
                          SELECT id, (id + 99) DIV 100, {recipient}, {status}, 0, {time}, {error}, {time}, {time} FROM {series}"
                     )
                 }
+                Table::Router => unreachable!("that table keeps no finished row"),
                 Table::Own => {
                     let (time, payload) = (format!("NOW(6) - {age}"), payload(0));
                     format!(
@@ -230,6 +250,15 @@ impl Outbox {
                 );
                 vec![notifications(ids), insert]
             }
+            Table::Router => {
+                let key = shape.keys.map_or("id".to_owned(), |keys| format!("CONCAT('{keys}-', id % {keys})"));
+                vec![format!(
+                    "INSERT INTO outbox (id, aggregatetype, aggregateid, type, payload)
+                     SELECT {}, DATABASE(), {key}, 'MoneyReceived', {} FROM {series}",
+                    uuid("id"),
+                    payload(shape.padding)
+                )]
+            }
             Table::Own => {
                 let null = || "NULL".to_owned();
                 let key = shape.keys.map_or_else(null, |keys| format!("CONCAT('account-{keys}-', id % {keys})"));
@@ -256,12 +285,15 @@ impl Outbox {
     fn names(&self) -> (&'static str, &'static str, &'static str) {
         match self.table {
             Table::Rental => ("notification_push_outbox", "notification_push_outbox_id", "delivery_status"),
-            Table::Own => ("outbox", "id", "status"),
+            Table::Own | Table::Router => ("outbox", "id", "status"),
         }
     }
 
     /// One statement, so one moment's view. It reads along the primary key, only where there are `ids`.
     pub async fn unsent_among(&self, ids: &[u64]) -> Vec<u64> {
+        if self.table == Table::Router {
+            return self.still_there(ids).await;
+        }
         let (table, id, status) = self.names();
         let mut ids = ids.to_vec();
         ids.sort_unstable();
@@ -271,6 +303,13 @@ impl Outbox {
         let select =
             format!("SELECT {id} FROM {table} FORCE INDEX (PRIMARY) WHERE {status} <> 'SENT' AND (FALSE{ranges})");
         self.db.query(&select).await
+    }
+
+    /// Many rows are found sooner by reading the table, which should be empty.
+    async fn still_there(&self, ids: &[u64]) -> Vec<u64> {
+        let few = || ids.iter().map(|id| format!(", {}", uuid(&id.to_string()))).collect::<String>();
+        let condition = if ids.len() > 100 { "TRUE".to_owned() } else { format!("id IN (''{})", few()) };
+        self.db.query(&format!("SELECT payload->>'$.transfer_id' FROM outbox WHERE {condition}")).await
     }
 
     pub async fn first_pending_from(&self, first: u64) -> Option<u64> {
@@ -295,6 +334,18 @@ impl Outbox {
         let (table, id, _) = self.names();
         self.db.value(&format!("SELECT COUNT(*) FROM {table} WHERE {id} >= {} AND {id} < {}", ids.start, ids.end)).await
     }
+}
+
+pub fn router_table(id_type: &str, payload_type: &str) -> String {
+    format!(
+        "CREATE TABLE outbox (id {id_type} NOT NULL PRIMARY KEY, aggregatetype VARCHAR(255) NOT NULL,
+             aggregateid VARCHAR(255) NOT NULL, type VARCHAR(255) NOT NULL, payload {payload_type} NULL)"
+    )
+}
+
+/// As long as a UUID, and as random.
+fn uuid(number: &str) -> String {
+    format!("LEFT(SHA2({number}, 256), 36)")
 }
 
 /// The first is the one that `webhook.toml` has.

@@ -1,10 +1,14 @@
 //! The far end: a fake that answers after a delay and keeps a [`Ledger`].
 
-use std::{collections::HashMap, sync::Arc, time::Duration};
+use std::{
+    collections::HashMap,
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
 use serde::Deserialize;
-use testkit::{FakeFcm, FakeWebhook, HttpServer, Reply};
+use testkit::{FakeFcm, FakeWebhook, HttpServer, KafkaConsumer, Reply};
 use tokio::sync::mpsc;
 
 use super::ledger::{Arrival, Ledger};
@@ -17,6 +21,8 @@ pub struct Receiver {
 enum Fake {
     Fcm(FakeFcm),
     Webhook(FakeWebhook),
+    /// A thread reads a real broker's topic, for as long as the receiver lives.
+    Consumer,
 }
 
 #[derive(Default)]
@@ -62,6 +68,13 @@ struct Payload {
     transfer_id: u64,
 }
 
+impl Payload {
+    /// No row has the id 0, so the ledger reports a mangled body.
+    fn id_in(body: &[u8]) -> u64 {
+        serde_json::from_slice(body).map_or(0, |payload: Self| payload.transfer_id)
+    }
+}
+
 impl Receiver {
     pub fn fcm(http2: bool, reply_time: Duration) -> Self {
         let builder = FakeFcm::builder().lean();
@@ -84,17 +97,27 @@ impl Receiver {
         let state = State::shared(reply_time);
         let shared = state.clone();
         webhook.script(move |request| {
-            // No row has the id 0, so the ledger reports a mangled body.
-            let id = serde_json::from_slice(&request.body).map_or(0, |payload: Payload| payload.transfer_id);
-            shared.lock().answer(Arrival { id, at: request.arrived })
+            shared.lock().answer(Arrival { id: Payload::id_in(&request.body), at: request.arrived })
         });
         Self { fake: Fake::Webhook(webhook), state }
+    }
+
+    pub fn kafka(consumer: KafkaConsumer) -> Self {
+        let state = State::shared(Duration::ZERO);
+        let shared = Arc::downgrade(&state);
+        std::thread::spawn(move || {
+            while let (record, Some(state)) = (consumer.next(Duration::from_millis(100)), shared.upgrade()) {
+                let id = record.map(|record| Payload::id_in(record.value.unwrap_or_default().as_bytes()));
+                state.lock().ledger.accepted.extend(id.map(|id| Arrival { id, at: Instant::now() }));
+            }
+        });
+        Self { fake: Fake::Consumer, state }
     }
 
     pub fn as_fcm(&self) -> Option<&FakeFcm> {
         match &self.fake {
             Fake::Fcm(fcm) => Some(fcm),
-            Fake::Webhook(_) => None,
+            Fake::Webhook(_) | Fake::Consumer => None,
         }
     }
 
@@ -102,6 +125,7 @@ impl Receiver {
         match &self.fake {
             Fake::Fcm(fcm) => fcm,
             Fake::Webhook(webhook) => webhook,
+            Fake::Consumer => unreachable!("Kafka is no HTTP server"),
         }
     }
 

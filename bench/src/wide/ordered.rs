@@ -1,9 +1,6 @@
 //! Order per key.
 
-use std::{
-    collections::HashMap,
-    time::{Duration, Instant},
-};
+use std::time::{Duration, Instant};
 
 use serde_json::json;
 use testkit::{Reply, eventually};
@@ -11,7 +8,7 @@ use testkit::{Reply, eventually};
 use super::{Bench, client::http_client};
 use crate::{
     figures::{Case, Figures, Metric},
-    stage::{Receiver, Setup, Shape, Stage},
+    stage::{Receiver, Setup, Shape},
     targets::{Bound, Verdict, judge},
 };
 
@@ -26,8 +23,8 @@ pub(super) async fn many_keys(bench: &Bench<'_>) -> Vec<Case> {
     let mut cases = vec![Case::new(UNORDERED, [bench.latency_and_drain(&stage, Shape::default()).await])];
     for (name, rows_per_key) in ORDERED {
         let keys = bench.rows() / rows_per_key;
-        let figures = drain_in_order(&stage, bench.rows(), keys).await;
-        let latency = stage.latency(bench.commits(), with_keys(keys)).await;
+        let figures = stage.drain_in_order(bench.rows(), keys).await;
+        let latency = stage.latency(bench.commits(), Shape::with_keys(keys)).await;
         cases.push(Case::new(name, [figures, latency]));
     }
     stage.finish().await;
@@ -42,7 +39,7 @@ pub(super) fn judge_many_keys(cases: &[Case]) -> Vec<Verdict> {
 pub(super) async fn hot_key(bench: &Bench<'_>) -> Vec<Case> {
     let (stage, rows) = (bench.warm_stage(Setup::OwnTableToWebhook).await, bench.scaled(10_000));
     stage.receiver.set_reply_time(Duration::ZERO);
-    let figures = drain_in_order(&stage, rows, 1).await;
+    let figures = stage.drain_in_order(rows, 1).await;
     stage.finish().await;
     vec![Case::new(HOT_KEY, [figures]), Case::new(PLAIN_LOOP, [post_one_by_one(rows).await])]
 }
@@ -70,40 +67,16 @@ pub(super) async fn blocked_key(bench: &Bench<'_>) -> Vec<Case> {
     let mut cases = Vec::new();
     for behind in [1, bench.scaled(50_000)] {
         let mut stage = bench.stage(Setup::OwnTableToWebhook).await;
-        let head = stage.outbox.fill(behind + 1, with_keys(1)).await.start;
+        let head = stage.outbox.fill(behind + 1, Shape::with_keys(1)).await.start;
         stage.receiver.refuse_when(Reply::unavailable(), move |id| id == head);
         stage.start_relay().await;
         eventually("the head row has failed", async || stage.receiver.ledger().requests > 0).await;
         let idle = stage.idle(bench.idle_time(3)).await;
         let other_keys = bench.rows() / 6;
-        let drain = drain_in_order(&stage, bench.rows() / 2, other_keys).await;
-        let latency = stage.latency(bench.commits(), with_keys(other_keys)).await;
+        let drain = stage.drain_in_order(bench.rows() / 2, other_keys).await;
+        let latency = stage.latency(bench.commits(), Shape::with_keys(other_keys)).await;
         cases.push(Case::new(format!("other keys, with {behind} blocked"), [idle, drain, latency]));
         stage.finish().await;
     }
     cases
-}
-
-fn with_keys(keys: u64) -> Shape {
-    Shape { keys: Some(keys), ..Shape::default() }
-}
-
-/// Also checks that each row came after the reply to the one before it in its key.
-async fn drain_in_order(stage: &Stage, rows: u64, keys: u64) -> Figures {
-    let earlier = stage.receiver.ledger().accepted.len();
-    let figures = stage.drain(rows, with_keys(keys)).await;
-    let reply_time = stage.receiver.reply_time();
-    let mut latest = HashMap::new();
-    for arrival in &stage.receiver.ledger().accepted[earlier..] {
-        if let Some(previous) = latest.insert(arrival.id % keys, *arrival) {
-            assert!(previous.id < arrival.id, "row {} overtook row {}", previous.id, arrival.id);
-            assert!(
-                arrival.at - previous.at >= reply_time,
-                "rows {} and {} were in flight together",
-                previous.id,
-                arrival.id
-            );
-        }
-    }
-    figures
 }
