@@ -4,7 +4,10 @@ COPY . .
 RUN cargo build --release --locked --bin outbox-relay
 
 FROM debian:bookworm-slim AS base
-COPY --from=build /etc/ssl/certs/ca-certificates.crt /etc/ssl/certs/
+# Kafka's client uses OpenSSL.
+RUN apt-get update \
+    && apt-get install -y --no-install-recommends ca-certificates libssl3 \
+    && rm -rf /var/lib/apt/lists/*
 USER 10001:10001
 
 # The stand-in for FCM, for docker-compose.yml only.

@@ -5,6 +5,17 @@
 
 name: outbox-relay-demo
 
+x-broker-relay: &broker-relay
+  build:
+    context: .
+  entrypoint: [sh, -c, outbox-relay migrate && exec outbox-relay run]
+  volumes:
+    - ./config:/etc/outbox-relay:ro
+  stop_grace_period: 30s
+  depends_on:
+    mysql:
+      condition: service_healthy
+
 services:
   mysql:
     image: mysql:8.4
@@ -72,6 +83,49 @@ services:
       - ./deploy/grafana/dashboards:/etc/grafana/dashboards:ro
     ports:
       - 127.0.0.1:3000:3000
+
+  # `--profile kafka` adds a broker, and a relay for the table to_kafka.outbox.
+  kafka:
+    profiles: [kafka]
+    image: apache/kafka:4.1.0
+    environment:
+      KAFKA_NODE_ID: 1
+      KAFKA_PROCESS_ROLES: broker,controller
+      KAFKA_LISTENERS: PLAINTEXT://:9092,CONTROLLER://:9093
+      KAFKA_ADVERTISED_LISTENERS: PLAINTEXT://kafka:9092
+      KAFKA_CONTROLLER_LISTENER_NAMES: CONTROLLER
+      KAFKA_CONTROLLER_QUORUM_VOTERS: 1@localhost:9093
+      KAFKA_OFFSETS_TOPIC_REPLICATION_FACTOR: 1
+
+  relay-to-kafka:
+    <<: *broker-relay
+    profiles: [kafka]
+    environment:
+      OUTBOX_RELAY_CONFIG: /etc/outbox-relay/kafka.toml
+      OUTBOX_RELAY_DATABASE__URL: mysql://relay:demo@mysql:3306/to_kafka
+      OUTBOX_RELAY_KAFKA__DEFAULT__BROKERS: kafka:9092
+    ports:
+      - 127.0.0.1:9466:9464
+
+  # `--profile rabbitmq` adds a broker, and a relay for the table to_rabbitmq.outbox.
+  rabbitmq:
+    profiles: [rabbitmq]
+    image: rabbitmq:4.2-management
+    environment:
+      RABBITMQ_DEFAULT_USER: demo
+      RABBITMQ_DEFAULT_PASS: demo
+    ports:
+      - 127.0.0.1:15672:15672
+
+  relay-to-rabbitmq:
+    <<: *broker-relay
+    profiles: [rabbitmq]
+    environment:
+      OUTBOX_RELAY_CONFIG: /etc/outbox-relay/rabbitmq.toml
+      OUTBOX_RELAY_DATABASE__URL: mysql://relay:demo@mysql:3306/to_rabbitmq
+      OUTBOX_RELAY_AMQP__DEFAULT__URL: amqp://demo:demo@rabbitmq:5672
+    ports:
+      - 127.0.0.1:9467:9464
 
 volumes:
   # In memory, so that the key of an earlier run is gone.

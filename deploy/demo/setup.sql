@@ -10,6 +10,12 @@ GRANT SELECT ON notifications TO relay;
 GRANT SELECT (member_id, fcm_token), UPDATE (fcm_token) ON member TO relay;
 GRANT REPLICATION SLAVE, REPLICATION CLIENT ON *.* TO relay;
 
+-- For the brokers' profiles, whose relays create their own tables.
+CREATE DATABASE to_kafka;
+CREATE DATABASE to_rabbitmq;
+GRANT ALL ON to_kafka.* TO relay;
+GRANT ALL ON to_rabbitmq.* TO relay;
+
 -- The fake FCM answers a token that names an error with that error.
 INSERT INTO member (member_id, name, student_id, role, fcm_token, created_at, updated_at) VALUES
     (1, 'member 1', '1', 'USER', 'token-1', NOW(6), NOW(6)),

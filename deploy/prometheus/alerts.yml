@@ -99,11 +99,11 @@ groups:
       # Such a row is tried at least every 30 s. `for` outlasts the window, so a single failure stays quiet.
       - alert: OutboxRelayConfigurationIncomplete
         expr: |
-          sum by (job, cause) (increase(outbox_relay_failures_total{cause=~"NO_TEMPLATE|NO_DESTINATION|LOAD_FAILED"}[2m])) > 0
+          sum by (job, cause) (increase(outbox_relay_failures_total{cause=~"NO_TEMPLATE|NO_DESTINATION|NO_TOPIC|UNROUTABLE|LOAD_FAILED"}[2m])) > 0
         for: 3m
         labels: {severity: page}
         annotations:
-          summary: Rows wait for a template, a destination or a working load query.
+          summary: Rows wait for a template, a destination, a topic, a queue or a working load query.
           runbook: docs/runbook.md#outboxrelayconfigurationincomplete
 
       - alert: OutboxRelayTimeZoneWrong
