@@ -14,7 +14,9 @@ async fn with_no_broker_rows_wait_and_no_error_shows_the_password() {
 
     let too_long = outbox.insert("payload = '', headers = JSON_OBJECT(REPEAT('x', 256), '')").await;
     let id = outbox.insert("payload = '{}', kind = 'order.paid'").await;
+    let has_nul = outbox.insert("payload = '', kind = CONCAT('a', CHAR(0))").await;
 
+    assert!(outbox.wait_for_status(has_nul, "FAILED").await.last_error.contains("NUL"));
     assert!(outbox.wait_for_status(too_long, "FAILED").await.last_error.contains("AMQP takes 255"));
     assert_eq!(outbox.wait_for_error(id, "TRANSPORT").await.retry_count, 0);
     let preview = command.output(&["preview", "2", "--json"]).await.expect_success().json();

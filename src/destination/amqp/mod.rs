@@ -54,6 +54,9 @@ impl Amqp {
 }
 
 fn short(what: &str, text: &str) -> Result<ShortString, Failure> {
+    if text.contains('\0') {
+        return Err(bad_message(format!("{what} has a NUL character")));
+    }
     ShortString::try_new(text).map_err(|_| bad_message(format!("{what} has {} bytes, and AMQP takes 255", text.len())))
 }
 

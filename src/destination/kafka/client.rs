@@ -1,6 +1,7 @@
 //! A producer that is replaced when it has stopped, or when it still holds a record that the relay has given up.
 
 use std::{
+    collections::VecDeque,
     sync::{
         Arc, OnceLock,
         atomic::{AtomicUsize, Ordering::Relaxed},
@@ -8,12 +9,13 @@ use std::{
     time::Duration,
 };
 
+use futures_util::FutureExt;
 use parking_lot::Mutex;
 use rdkafka::{
     ClientConfig, ClientContext,
     config::RDKafkaLogLevel,
     error::{KafkaError, RDKafkaErrorCode as Code},
-    message::{Header, OwnedHeaders},
+    message::{Header, Message, OwnedHeaders},
     producer::{BaseRecord, DeliveryResult, Producer as _, ProducerContext, PurgeConfig, ThreadedProducer},
 };
 use tokio::sync::oneshot;
@@ -25,6 +27,9 @@ use crate::{
 };
 
 const LONGEST_LISTING: Duration = Duration::from_secs(5);
+/// How long the requests in flight get for their own replies, after a fatal error.
+const LAST_REPLIES: Duration = Duration::from_secs(1);
+const UNCONFIRMED: Code = Code::NoOffset;
 
 /// What has gone wrong with the connections since a broker last answered.
 #[derive(Clone, Default)]
@@ -45,6 +50,8 @@ pub struct Producer {
     trouble: Trouble,
     client: Mutex<Option<Arc<Client>>>,
 }
+
+type Report = oneshot::Receiver<Result<(), Code>>;
 
 /// Absent only while it is dropped.
 struct Client(Option<ThreadedProducer<Reports>>);
@@ -79,7 +86,12 @@ impl ProducerContext for Reports {
     type DeliveryOpaque = Box<oneshot::Sender<Result<(), Code>>>;
 
     fn delivery(&self, result: &DeliveryResult<'_>, report: Self::DeliveryOpaque) {
-        let _ = report.send(result.as_ref().map(drop).map_err(|(error, _)| code_of(error)));
+        let _ = report.send(match result {
+            // librdkafka infers this success from a later record's. A broker that did not know the producer may lack the record.
+            Ok(record) if record.offset() < 0 => Err(UNCONFIRMED),
+            Ok(_) => Ok(()),
+            Err((error, _)) => Err(code_of(error)),
+        });
     }
 }
 
@@ -97,31 +109,14 @@ impl Producer {
     }
 
     /// Hands all the records, which are for one topic, to the same client. A failure is that of the first one not `accepted`.
-    pub async fn send(&self, requests: Vec<Request>, accepted: &AtomicUsize) -> Outcome {
+    pub async fn send(&self, requests: &[Request], accepted: &AtomicUsize) -> Outcome {
         let client = self.client()?;
-        let topic = requests.first().map(topic_of).unwrap_or_default().to_owned();
-        let (mut reports, mut result) = (Vec::with_capacity(requests.len()), Ok(()));
-        for request in requests {
-            result = client.enqueue(&request).map(|report| reports.push(report));
-            if result.is_err() {
-                break;
-            }
-        }
-
-        let mut unreported = Unreported(Some(&client));
-        let mut first_error = None;
-        for report in reports {
-            first_error = first_error.or(report.await.unwrap_or(Err(Code::PurgeInflight)).err());
-            accepted.fetch_add(usize::from(first_error.is_none()), Relaxed);
-        }
-        unreported.0 = None;
-        match first_error.or(result.err()) {
-            Some(code) => Err(client.failure(code, &topic)),
-            None => {
-                self.trouble.set(None);
-                Ok(())
-            }
-        }
+        // A broker checks a producer's sequence only once it has a record of it. Until then, a later one could overtake.
+        let (first, rest) = requests.split_at(requests.len().min(1));
+        client.send(first, accepted).await?;
+        client.send(rest, accepted).await?;
+        self.trouble.set(None);
+        Ok(())
     }
 
     /// Asking for one topic could create it.
@@ -148,12 +143,17 @@ impl Producer {
     }
 }
 
-/// A send that times out is dropped. Its records must not go later, behind their retry and what follows that.
-struct Unreported<'a>(Option<&'a Client>);
+/// A send ends at its timeout or its first failure. Its other records must not go later, behind their retry and what follows that.
+struct Unreported<'a> {
+    client: &'a Client,
+    reports: VecDeque<Report>,
+}
 
 impl Drop for Unreported<'_> {
     fn drop(&mut self) {
-        self.0.inspect(|client| _ = client.stop_for_silence());
+        if !self.reports.is_empty() {
+            self.client.stop_for_silence();
+        }
     }
 }
 
@@ -166,7 +166,25 @@ impl Client {
         self.producer().context()
     }
 
-    fn enqueue(&self, request: &Request) -> Result<oneshot::Receiver<Result<(), Code>>, Code> {
+    async fn send(self: &Arc<Self>, requests: &[Request], accepted: &AtomicUsize) -> Outcome {
+        let (mut reports, mut result) = (VecDeque::with_capacity(requests.len()), Ok(()));
+        for request in requests {
+            result = self.enqueue(request).map(|report| reports.push_back(report));
+            if result.is_err() {
+                break;
+            }
+        }
+        let mut unreported = Unreported { client: self, reports };
+        while let Some(report) = unreported.reports.front_mut() {
+            let report = report.await.unwrap_or(Err(Code::PurgeInflight));
+            unreported.reports.pop_front();
+            report.map_err(|code| self.failure(code, topic_of(&requests[0])))?;
+            accepted.fetch_add(1, Relaxed);
+        }
+        result.map_err(|code| self.failure(code, topic_of(&requests[0])))
+    }
+
+    fn enqueue(&self, request: &Request) -> Result<Report, Code> {
         let (sender, report) = oneshot::channel();
         let add = |all: OwnedHeaders, (key, value): &(String, String)| all.insert(Header { key, value: Some(value) });
         let mut record = BaseRecord::with_opaque_to(topic_of(request), Box::new(sender))
@@ -176,28 +194,36 @@ impl Client {
     }
 
     /// librdkafka cannot take back one record, so it drops them all. What a partition has got is then still in order.
-    fn stop(&self, failure: impl FnOnce() -> Failure) -> Failure {
-        let stop = || {
-            self.producer().purge(PurgeConfig::default().queue().inflight().non_blocking());
-            failure()
-        };
-        self.reports().stopped_by.get_or_init(stop).clone()
+    fn drop_records(&self) {
+        self.producer().purge(PurgeConfig::default().queue().inflight().non_blocking());
     }
 
     fn stop_for_silence(&self) -> Failure {
-        let silence =
-            || Cause::Timeout.because(Fault::Destination, "a record got no reply, so the client was restarted");
-        self.stop(|| self.reports().trouble.get().unwrap_or_else(silence))
+        let Reports { trouble, stopped_by } = self.reports();
+        let stop = || {
+            self.drop_records();
+            let silence = "a record was not confirmed, so the client was restarted";
+            trouble.get().unwrap_or_else(|| Cause::Timeout.because(Fault::Destination, silence))
+        };
+        stopped_by.get_or_init(stop).clone()
     }
 
-    fn failure(&self, code: Code, topic: &str) -> Failure {
-        if let Some((fatal, reason)) = self.producer().client().fatal_error() {
-            // The requests in flight still get their own replies.
-            self.reports().stopped_by.get_or_init(|| match fatal {
+    fn stop_for_fatal_error(self: &Arc<Self>, fatal: Code, reason: String) {
+        self.reports().stopped_by.get_or_init(|| {
+            // A record that its reply puts back in the queue would stay there.
+            let client = self.clone();
+            tokio::spawn(tokio::time::sleep(LAST_REPLIES).map(move |()| client.drop_records()));
+            match fatal {
                 Code::GaplessGuarantee => Cause::NotStarted.because(Fault::Nobody, "Kafka refused an earlier batch"),
                 Code::ClusterAuthorizationFailed => Cause::Credentials.because(Fault::Destination, reason),
                 _ => Cause::Transport.because(Fault::Destination, reason),
-            });
+            }
+        });
+    }
+
+    fn failure(self: &Arc<Self>, code: Code, topic: &str) -> Failure {
+        if let Some((fatal, reason)) = self.producer().client().fatal_error() {
+            self.stop_for_fatal_error(fatal, reason);
         }
         match code {
             Code::MessageSizeTooLarge | Code::MessageBatchTooLarge => Cause::Rejected
@@ -211,11 +237,9 @@ impl Client {
             Code::TopicAuthorizationFailed => Cause::NoTopic
                 .because(Fault::Configuration, format!("the relay may not write to {topic}; grant it Write")),
             Code::QueueFull => Cause::RateLimited.because(Fault::Overload, "the client's queue is full"),
-            Code::PurgeQueue | Code::PurgeInflight | Code::MessageTimedOut => self.stop_for_silence(),
-            other => {
-                let stopped_by = self.reports().stopped_by.get().cloned();
-                stopped_by.unwrap_or_else(|| Cause::Unavailable.because(Fault::Unknown, other.to_string()))
-            }
+            Code::PurgeQueue | Code::PurgeInflight | Code::MessageTimedOut | Code::Fatal => self.stop_for_silence(),
+            UNCONFIRMED => Cause::Transport.because(Fault::Nobody, "Kafka did not confirm the record"),
+            other => Cause::Unavailable.because(Fault::Unknown, other.to_string()),
         }
     }
 }

@@ -70,7 +70,7 @@ impl Kafka {
 
     async fn send_single(&self, request: Request) -> Outcome {
         let topic = topic_of(&request).to_owned();
-        let outcome = self.single.send(vec![request], &AtomicUsize::new(0)).await;
+        let outcome = self.single.send(&[request], &AtomicUsize::new(0)).await;
         match &outcome {
             Ok(()) => _ = self.batches_from.lock().entry(topic).or_insert_with(Instant::now),
             Err(failure) if failure.cause == Cause::NoTopic => _ = self.batches_from.lock().remove(&topic),
@@ -180,8 +180,8 @@ impl Batches for Kafka {
     fn send_batch<'a>(&'a self, requests: Vec<Request>, accepted: &'a AtomicUsize) -> BoxFuture<'a, Outcome> {
         Box::pin(async move {
             let topic = requests.first().map(topic_of).unwrap_or_default().to_owned();
-            match self.batched.send(requests, accepted).await {
-                Err(Failure { cause: Cause::Rejected | Cause::NoTopic, detail, .. }) => {
+            match self.batched.send(&requests, accepted).await {
+                Err(Failure { cause: Cause::Rejected | Cause::NoTopic | Cause::Unavailable, detail, .. }) => {
                     self.batches_from.lock().insert(topic, Instant::now() + TIME_WITHOUT_BATCHES);
                     Err(Cause::NotStarted.because(Fault::Nobody, format!("it goes again by itself, after: {detail}")))
                 }

@@ -10,7 +10,8 @@ use secrecy::{ExposeSecret, SecretString};
 pub const BATCH_BYTES: usize = 64 * 1024;
 
 /// Each has a second name, and the order in which the two would be set is not defined.
-const ALIASES: [(&str, &str); 4] = [
+const ALIASES: [(&str, &str); 5] = [
+    ("message.send.max.retries", "retries"),
     ("request.required.acks", "acks"),
     ("queue.buffering.max.ms", "linger.ms"),
     ("delivery.timeout.ms", "message.timeout.ms"),
@@ -18,11 +19,12 @@ const ALIASES: [(&str, &str); 4] = [
 ];
 
 /// A setting, the values that it may have, and why no other. The relay sets the first.
-const GUARDED: [(&str, &[&str], &str); 10] = [
+const GUARDED: [(&str, &[&str], &str); 11] = [
     ("acks", &["all", "-1"], "a row would be SENT before every replica has it"),
     ("enable.idempotence", &["true", "1"], "the client's own retries could double and reorder records"),
     ("partitioner", &["murmur2_random", "murmur2"], "keys would not land where Java's producer puts them"),
     ("delivery.report.only.error", &["false", "0"], "the relay would never learn that a record was accepted"),
+    ("retries", &["2147483647"], "a record that runs out of them would be overtaken"),
     ("queuing.strategy", &[], "records would change their order"),
     ("enable.gapless.guarantee", &[], "the relay sets it to keep each key in order"),
     ("transactional.id", &[], "the relay commits no Kafka transaction, so consumers would see nothing"),

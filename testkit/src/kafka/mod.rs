@@ -155,7 +155,8 @@ impl KafkaConsumer {
     }
 
     pub fn next(&self, longest_wait: Duration) -> Option<Record> {
-        let message = self.consumer.poll(longest_wait)?.expect("read a record");
+        // An error is a lost connection, which the client mends by itself.
+        let message = self.consumer.poll(longest_wait)?.ok()?;
         let text = |bytes: &[u8]| String::from_utf8_lossy(bytes).into_owned();
         let headers = message.headers().into_iter().flat_map(Headers::iter);
         Some(Record {

@@ -63,17 +63,33 @@ async fn a_hot_key_goes_in_order_and_in_batches_with_a_hold_or_without() {
 
 #[tokio::test]
 async fn a_refused_batch_fails_no_row_and_spends_no_retry() {
+    use RDKafkaRespErr::*;
+    for refusal in [RD_KAFKA_RESP_ERR_MSG_SIZE_TOO_LARGE, RD_KAFKA_RESP_ERR_POLICY_VIOLATION] {
+        let (outbox, kafka) = (Outbox::new().await, MockKafka::with_topics(&["outbox"]));
+        let _relay = outbox.relay_to_kafka(&kafka.brokers()).start().await;
+        outbox.wait_for_status(outbox.insert("payload = '0', ordering_key = 'hot'").await, "SENT").await;
+        kafka.0.request_errors(RDKafkaApiKey::Produce, &[refusal]);
+
+        outbox.insert_many(50, "payload, ordering_key", "n + 1, 'hot'").await;
+
+        outbox.wait_for_count("status = 'SENT' AND retry_count = 0", 51).await;
+        assert_eq!(numbers(&kafka.records("outbox")), Vec::from_iter(0..51));
+    }
+}
+
+/// The mock, like a broker that does not know the producer yet, takes any first sequence number.
+#[tokio::test]
+async fn no_record_is_lost_or_overtaken_when_a_new_clients_first_request_fails() {
     let (outbox, kafka) = (Outbox::new().await, MockKafka::with_topics(&["outbox"]));
-    let _relay = outbox.relay_to_kafka(&kafka.brokers()).start().await;
+    let _relay = outbox.relay_to_kafka(&kafka.brokers()).set("kafka.default.properties.batch_size", 200).start().await;
     outbox.wait_for_status(outbox.insert("payload = '0', ordering_key = 'hot'").await, "SENT").await;
-    kafka.0.request_errors(RDKafkaApiKey::Produce, &[RDKafkaRespErr::RD_KAFKA_RESP_ERR_MSG_SIZE_TOO_LARGE]);
+    kafka.0.broker_round_trip_time(1, std::time::Duration::from_millis(20)).unwrap();
+    kafka.0.request_errors(RDKafkaApiKey::Produce, &[RDKafkaRespErr::RD_KAFKA_RESP_ERR_NOT_ENOUGH_REPLICAS]);
 
-    outbox.insert("payload = '1', ordering_key = 'hot'").await;
-    outbox.wait_for_count("status = 'SENT'", 2).await;
-    outbox.insert_many(50, "payload, ordering_key", "n + 2, 'hot'").await;
+    outbox.insert_many(50, "payload, ordering_key", "n + 1, 'hot'").await;
 
-    outbox.wait_for_count("status = 'SENT' AND retry_count = 0", 52).await;
-    assert_eq!(numbers(&kafka.records("outbox")), Vec::from_iter(0..52));
+    outbox.wait_for_count("status = 'SENT'", 51).await;
+    assert_eq!(numbers(&kafka.records("outbox")), Vec::from_iter(0..51));
 }
 
 #[tokio::test]
@@ -101,6 +117,7 @@ async fn a_setting_that_is_wrong_or_would_break_a_guarantee_stops_the_start() {
         (with("topic.request.required.acks", "0"), "before every replica"),
         (with("enable_idempotence", "false"), "double and reorder"),
         (with("partitioner", "random"), "Java's producer"),
+        (with("message_send_max_retries", "3"), "overtaken"),
         (with("transactional_id", "t"), "no Kafka transaction"),
         (with("delivery_timeout_ms", "0"), "dispatch.timeout"),
         (with("max_in_flight", "6"), "max.in.flight"),
