@@ -121,6 +121,7 @@ impl<'a> Message<'a> {
         self.source.bytes("key").or_else(|| Some(&self.row.ordering_key.as_ref()?.0))
     }
 
+    #[cfg(any(feature = "kafka", feature = "amqp"))]
     pub fn topic(&self) -> Result<Option<&'a str>, Failure> {
         Ok(self.source.text("topic")?.filter(|topic| !topic.is_empty()))
     }
