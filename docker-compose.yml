@@ -1,5 +1,5 @@
 # Everything on one machine, for a look around: `docker compose up --build`. Not for production, where
-# deploy/compose.yml runs the relay alone. `docker compose down --volumes` removes it all.
+# deploy/compose.yml runs the relay alone. `docker compose --profile '*' down --volumes` removes it all.
 #
 #   status page  http://127.0.0.1:9464    Prometheus  http://127.0.0.1:9090    Grafana  http://127.0.0.1:3000
 

@@ -1,4 +1,4 @@
-//! Delivers the rows of a MySQL outbox table to FCM and webhooks.
+//! Delivers the rows of a MySQL outbox table to Kafka, RabbitMQ, webhooks and FCM.
 //!
 //! Imports run one way: `cli`, `relay`, `intake` beside `acks`, `dispatch`, then `store` beside `destination` and `message`,
 //! then `policy`, and last `row`. The library exists for the binary and its tests, and promises no stable interface.

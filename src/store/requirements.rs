@@ -32,9 +32,10 @@ fn missing_columns(schema: &Schema, names: &Columns) -> Option<String> {
     (!missing.is_empty()).then(|| {
         format!(
             "table `{0}` has no column {1}; `outbox-relay adopt {0}` adds what a table lacks, \
-             or name your own columns in [outbox.columns]",
+             or set those keys to your own columns: {2}",
             schema.name,
-            missing.join(", ")
+            missing.join(", "),
+            schema.column_names()
         )
     })
 }

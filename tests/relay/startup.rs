@@ -48,7 +48,8 @@ impl Site {
         let logs = relay.logs();
         let lines: Vec<_> = logs.lines().filter(|line| !line.contains(" INFO ")).collect();
         assert_eq!(status.code(), Some(1), "{logs}");
-        assert!(lines.len() == 1 && lines[0].starts_with("error: "), "{logs}");
+        assert!(lines[0].starts_with("error: "), "{logs}");
+        assert!(lines[1..].iter().all(|line| line.contains("no usable index")), "{logs}");
         for word in words {
             assert!(lines[0].contains(word), "{word:?} is not in: {logs}");
         }

@@ -167,6 +167,10 @@ impl Client {
     }
 
     async fn send(self: &Arc<Self>, requests: &[Request], accepted: &AtomicUsize) -> Outcome {
+        // Its purge may still be under way, and would take only some of the records.
+        if let Some(failure) = self.reports().stopped_by.get().filter(|_| !requests.is_empty()) {
+            return Err(failure.clone());
+        }
         let (mut reports, mut result) = (VecDeque::with_capacity(requests.len()), Ok(()));
         for request in requests {
             result = self.enqueue(request).map(|report| reports.push_back(report));
@@ -238,7 +242,7 @@ impl Client {
                 .because(Fault::Configuration, format!("the relay may not write to {topic}; grant it Write")),
             Code::QueueFull => Cause::RateLimited.because(Fault::Overload, "the client's queue is full"),
             Code::PurgeQueue | Code::PurgeInflight | Code::MessageTimedOut | Code::Fatal => self.stop_for_silence(),
-            UNCONFIRMED => Cause::Transport.because(Fault::Nobody, "Kafka did not confirm the record"),
+            UNCONFIRMED => Cause::Transport.because(Fault::Destination, "Kafka did not confirm the record"),
             other => Cause::Unavailable.because(Fault::Unknown, other.to_string()),
         }
     }

@@ -113,7 +113,7 @@ async fn it_tells_the_ways_of_not_connecting_apart_and_still_tries_the_key() {
         let report = doctor(&stack.relay().set("database.url", url)).await;
 
         assert!(report.code == 1 && report.finds("error", check, "").contains(hint), "{report:#?}");
-        report.finds("ok", "destination fcm", "validate_only");
+        report.finds("ok", "destination fcm", "nothing was delivered");
     }
 }
 
@@ -144,7 +144,7 @@ async fn one_run_reports_every_problem_of_indexes_templates_and_credentials() {
     doctor(&stack.relay()).await.finds("ok", "purge index", "");
 
     let report = doctor(&stack.relay().set("outbox.columns.last_error", "error")).await;
-    assert!(report.finds("error", "table", "no column `error`").contains("outbox.columns.last_error"));
+    assert!(report.finds("error", "table", "no column `error` (outbox.columns.last_error)").contains("adopt"));
     report.finds("ok", "binlog", "");
     let report = doctor(&stack.relay().set("message.load", "SELECT nothing AS id FROM DUAL WHERE 1 IN (:ids)")).await;
     report.finds("error", "load query", "nothing");
