@@ -13,7 +13,7 @@ const WITH_UUIDS: &str =
 
 /// Rows whose payload is their key and their number.
 fn rows(numbers: std::ops::Range<u32>, time: impl Fn(u32) -> String) -> String {
-    let row = |n| format!("(MD5({n}), {0}, '{0} {n}', {1})", n % 3, time(n));
+    let row = |n| format!("(LEFT(SHA2({n}, 256), 32), {0}, '{0} {n}', {1})", n % 3, time(n));
     format!("INSERT INTO events VALUES {}", numbers.map(row).collect::<Vec<_>>().join(", "))
 }
 

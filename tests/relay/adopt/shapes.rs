@@ -31,7 +31,7 @@ const SHAPES: [Shape; 9] = [
     },
     Shape {
         columns: "id CHAR(32) PRIMARY KEY, body LONGBLOB, status SMALLINT NOT NULL, headers TEXT",
-        values: "MD5(RAND()), ?, 1, 'no JSON'", sent: "status = 2",
+        values: "LEFT(SHA2(RAND(), 256), 32), ?, 1, 'no JSON'", sent: "status = 2",
         pending: "status = 1", on_sent: "status = 2", kind: None,
     },
     Shape {
@@ -52,7 +52,7 @@ const SHAPES: [Shape; 9] = [
     },
     Shape {
         columns: "id BINARY(16) PRIMARY KEY, aggregateid VARCHAR(255), `type` VARCHAR(255), `timestamp` DATETIME(6), payload VARCHAR(8000)",
-        values: "UNHEX(MD5(RAND())), 'k', 'paid', NOW(), ?", sent: "",
+        values: "UNHEX(LEFT(SHA2(RAND(), 256), 32)), 'k', 'paid', NOW(), ?", sent: "",
         pending: "TRUE", on_sent: "delete", kind: Some("paid"),
     },
     Shape {
