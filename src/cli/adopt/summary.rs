@@ -67,7 +67,7 @@ fn notes(adoption: &Adoption) -> Vec<String> {
         )),
         (Some(key), _) => notes.push(format!(
             "Rows with the same `{key}` go one at a time, in the order of their INSERTs. A row that fails holds up its key.\n\
-             That costs a second index, and MySQL about half as much CPU again. --key none turns it off."
+             That costs a second index, and MySQL about twice the CPU. --key none turns it off."
         )),
     }
     if adoption.blocks_writes() {

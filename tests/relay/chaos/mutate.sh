@@ -42,7 +42,7 @@ mutate "the settle's condition" src/store/settle.rs \
     pushes_survive_a_round_of_faults 'a row was changed after it had ended|a stale result overwrote a newer state'
 
 mutate "the claim's lock" src/store/claim.rs \
-    '{rows_wanted} FOR UPDATE SKIP LOCKED' '{rows_wanted}' \
+    '{rows} FOR UPDATE SKIP LOCKED' '{rows}' \
     pushes_survive_a_round_of_faults "a row was claimed during another claim's lease"
 
 mutate "the check of the ordering key" src/store/runs.rs \
