@@ -45,6 +45,14 @@ impl Hint {
     }
 }
 
+/// Which rows may have been left without a hint.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Missed {
+    NewRows,
+    /// Blocked ones too, which no poll finds.
+    AnyRows,
+}
+
 #[derive(Default)]
 pub struct Hints {
     state: Mutex<State>,
@@ -60,17 +68,18 @@ struct State {
 }
 
 impl Hints {
-    /// Returns false if some were dropped. The oldest go first, so that a new row is not kept behind a backlog.
+    /// Says what was dropped, if anything. The oldest go first, so that a new row is not kept behind a backlog.
     #[must_use]
-    pub fn push(&self, hints: impl IntoIterator<Item = Hint>) -> bool {
+    pub fn push(&self, hints: impl IntoIterator<Item = Hint>) -> Option<Missed> {
         let mut state = self.state.lock();
         state.ready.extend(hints);
         let excess = state.ready.len().saturating_sub(CAPACITY);
-        state.ready.drain(..excess);
+        let missed = |hint: Hint| if hint.committed_at.is_some() { Missed::NewRows } else { Missed::AnyRows };
+        let dropped = state.ready.drain(..excess).map(missed).max();
         if !state.ready.is_empty() {
             self.added.notify_one();
         }
-        excess == 0
+        dropped
     }
 
     /// Puts these last, and takes their earlier hints out.

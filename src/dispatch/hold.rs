@@ -28,6 +28,9 @@ const GATHER: Duration = Duration::from_millis(10);
 /// The server ends a silent session after 5 s, as when the relay was frozen, and its locks are then gone.
 const LOCKS_LAST: Duration = Duration::from_secs(3);
 
+/// A long run's results are written so many at a time while it goes on, because its key waits for the commit.
+const WRITTEN_AHEAD: usize = 32;
+
 /// The relay's open holds.
 pub struct Holds {
     slots: Arc<Semaphore>,
@@ -42,7 +45,7 @@ pub struct Hold {
     /// Taken for the commit.
     transaction: Arc<tokio::sync::Mutex<Option<ClaimTransaction>>>,
     state: Mutex<State>,
-    last_run_ended: Notify,
+    changed: Notify,
     ended: CancellationToken,
 }
 
@@ -52,6 +55,9 @@ struct State {
     runs: Vec<RunState>,
     unfinished_runs: usize,
     results: Vec<Finished>,
+    /// How many of the results are written, and how many are to be written now.
+    written: usize,
+    to_write: usize,
     unattempted: Vec<Unattempted>,
     /// The next rows of an ordering key wait for this commit.
     has_keys: bool,
@@ -69,6 +75,7 @@ enum Phase {
 struct RunState {
     /// The rows that are being sent, or are about to be. They get a lease if the hold ends.
     unanswered: VecDeque<Arc<Claimed>>,
+    answers: usize,
     held_rows: Option<OwnedSemaphorePermit>,
 }
 
@@ -118,7 +125,7 @@ impl Context {
             limit,
             transaction,
             state: Mutex::default(),
-            last_run_ended: Notify::new(),
+            changed: Notify::new(),
             ended: CancellationToken::new(),
         });
         if !limit.is_zero() {
@@ -143,7 +150,7 @@ impl Hold {
         let mut state = self.state.lock();
         state.has_keys |= first_rows[0].row.ordering_key.is_some();
         state.unfinished_runs += 1;
-        state.runs.push(RunState { unanswered: first_rows.iter().cloned().collect(), held_rows });
+        state.runs.push(RunState { unanswered: first_rows.iter().cloned().collect(), answers: 0, held_rows });
         state.runs.len() - 1
     }
 
@@ -177,7 +184,12 @@ impl Hold {
             return Some(finished);
         }
         state.runs[run].unanswered.pop_front();
+        state.runs[run].answers += 1;
         state.results.push(finished);
+        if state.runs[run].answers.is_multiple_of(WRITTEN_AHEAD) {
+            state.to_write = state.results.len();
+            self.changed.notify_one();
+        }
         None
     }
 
@@ -198,14 +210,14 @@ impl Hold {
         }
         state.unfinished_runs -= 1;
         if state.unfinished_runs == 0 {
-            self.last_run_ended.notify_one();
+            self.changed.notify_one();
         }
     }
 
     /// For a transaction that a claim's error has ended.
     pub fn lose(&self, _turn: Turn, error: store::Error) -> store::Error {
         self.state.lock().phase = Phase::Lost(error.clone());
-        self.last_run_ended.notify_one();
+        self.changed.notify_one();
         error
     }
 
@@ -221,7 +233,7 @@ impl Hold {
     async fn wait_until_ready(&self) -> store::Result<ClaimTransaction> {
         loop {
             let mut turn = self.transaction.lock().await;
-            let wake_at = {
+            let (wake_at, results) = {
                 let mut state = self.state.lock();
                 let ready_after = match state.unfinished_runs {
                     0 if state.has_keys => Duration::ZERO,
@@ -236,10 +248,20 @@ impl Hold {
                     state.phase = Phase::Committing;
                     return Ok(transaction);
                 }
-                self.began + ready_after
+                let unwritten = state.written..state.to_write;
+                state.written = state.to_write;
+                let results = state.results[unwritten].iter();
+                let results: Vec<_> = results.map(|it| (it.claimed.clone(), it.settlement.change.clone())).collect();
+                (self.began + ready_after, results)
             };
+            if let Some(transaction) = turn.as_mut()
+                && let Err(error) = transaction.write_ahead(&results).await
+            {
+                self.state.lock().phase = Phase::Lost(error);
+                continue;
+            }
             drop(turn);
-            let _ = tokio::time::timeout_at(wake_at.into(), self.last_run_ended.notified()).await;
+            let _ = tokio::time::timeout_at(wake_at.into(), self.changed.notified()).await;
         }
     }
 

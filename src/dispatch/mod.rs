@@ -34,7 +34,7 @@ use tokio_util::sync::CancellationToken;
 pub use self::{
     alarm::Alarm,
     dead_token::TokenCleaner,
-    hints::{Hint, Hints, Order},
+    hints::{Hint, Hints, Missed, Order},
     hold::Holds,
     rate::Rate,
     settler::{Finished, settle_results},
@@ -183,15 +183,15 @@ impl Dispatcher {
     }
 
     pub fn hint(&self, hints: impl IntoIterator<Item = Hint>) {
-        if !self.hints.push(hints) {
-            self.sweep();
+        if let Some(dropped) = self.hints.push(hints) {
+            self.sweep(dropped);
         }
     }
 
     /// Makes up for hints that were lost.
-    pub fn sweep(&self) {
+    pub fn sweep(&self, missed: Missed) {
         self.alarm.sweep();
-        self.context.keys_lost.store(true, Relaxed);
+        self.context.keys_lost.fetch_or(missed == Missed::AnyRows, Relaxed);
     }
 
     /// Claims hinted rows until the relay stops. A batch is whatever came in during the last claim.
@@ -209,7 +209,7 @@ impl Dispatcher {
                     }
                 }
                 // The poller reports the error, and sweeps until it succeeds.
-                Err(_) => self.sweep(),
+                Err(_) => self.sweep(Missed::AnyRows),
             }
         }
     }

@@ -12,7 +12,7 @@ use mysql_async::{
 
 use super::Router;
 use crate::{
-    dispatch::{Context, Hint},
+    dispatch::{Context, Hint, Missed},
     row::{Time, between},
     store::{InsertedIds, KEEP_THE_ROWS},
 };
@@ -106,13 +106,13 @@ impl<'a> Reader<'a> {
         if self.table_id != Some(rows.table_id()) {
             // If this fails, the old layout gives wrong ids at worst, and the sweep makes up for those.
             if store.reinspect().await.is_err() || self.table_id.is_some() {
-                self.router.sweep();
+                self.router.sweep(Missed::AnyRows);
             }
             self.table_id = Some(rows.table_id());
         }
         // The rest of a large transaction is left to a sweep, so that it pushes no other row's id out of the queue.
         if !self.inserted.is_empty() && self.router.is_crowded() {
-            return self.router.sweep();
+            return self.router.sweep(Missed::NewRows);
         }
         let layout = store.id_layout();
         let Some(values) = layout.values(&rows, table) else { return self.router.ring() };

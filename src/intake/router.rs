@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use crate::{
-    dispatch::{Context, Dispatcher, Hint, Hints, Order},
+    dispatch::{Context, Dispatcher, Hint, Hints, Missed, Order},
     store,
 };
 
@@ -23,8 +23,8 @@ impl Router {
     pub fn hint(&self, hints: Vec<Hint>) {
         if let [only] = self.dispatchers.as_slice() {
             only.hint(hints);
-        } else if !self.unrouted.push(hints) {
-            self.sweep();
+        } else if let Some(dropped) = self.unrouted.push(hints) {
+            self.sweep(dropped);
         }
     }
 
@@ -36,8 +36,8 @@ impl Router {
         self.dispatchers.iter().for_each(|dispatcher| dispatcher.alarm.ring());
     }
 
-    pub fn sweep(&self) {
-        self.dispatchers.iter().for_each(|dispatcher| dispatcher.sweep());
+    pub fn sweep(&self, missed: Missed) {
+        self.dispatchers.iter().for_each(|dispatcher| dispatcher.sweep(missed));
     }
 
     /// Runs until it is dropped.
@@ -45,7 +45,7 @@ impl Router {
         loop {
             self.unrouted.wait().await;
             if self.route(self.unrouted.take(BATCH, Order::OldestFirst)).await.is_err() {
-                self.sweep();
+                self.sweep(Missed::AnyRows);
             }
         }
     }

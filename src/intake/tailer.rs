@@ -13,7 +13,10 @@ use futures_util::StreamExt;
 use mysql_async::BinlogStream;
 
 use super::{Router, events::Reader};
-use crate::store::{self, Error, HEARTBEAT, LogEnd, Origin};
+use crate::{
+    dispatch::Missed,
+    store::{self, Error, HEARTBEAT, LogEnd, Origin},
+};
 
 /// A dead peer raises no error. Ten missed heartbeats stand in for one.
 const LONGEST_SILENCE: Duration = HEARTBEAT.saturating_mul(10);
@@ -60,7 +63,7 @@ impl Tailer {
         *context.binlog_since.lock() = Some(context.store.now());
         self.last_warning = None;
         tracing::info!("binlog connected");
-        self.router.sweep();
+        self.router.sweep(Missed::AnyRows);
         connected();
 
         let logged_events = AtomicU64::new(0);

@@ -2,7 +2,7 @@
 //! row once: its result, or a lease if it has none yet.
 
 use std::{
-    collections::HashMap,
+    collections::{HashMap, HashSet},
     sync::{Arc, atomic::Ordering::Relaxed},
     time::{Duration, Instant},
 };
@@ -37,6 +37,8 @@ pub struct ClaimTransaction {
     pub(super) held_keys: HeldKeys,
     /// For the rows that get no attempt: expired, held, postponed or blocked.
     changes: HashMap<RowId, (Row, Change, Time)>,
+    /// The rows whose results were written ahead of the commit.
+    written: HashSet<RowId>,
 }
 
 #[derive(Default)]
@@ -66,14 +68,13 @@ pub struct Committed {
 impl Store {
     /// The caller limits how many are open at once.
     pub async fn begin_claims(self: &Arc<Self>) -> Result<ClaimTransaction> {
-        let (session, held_keys) = (self.pool.unlimited_transaction().await?, HeldKeys::new(self.clone()));
-        Ok(ClaimTransaction { store: self.clone(), session, held_keys, changes: HashMap::new() })
-    }
-
-    /// Takes out the rows that this relay is working on.
-    pub fn retain_unclaimed(&self, ids: &mut Vec<RowId>) {
-        let in_progress = self.in_progress.lock();
-        ids.retain(|id| !in_progress.contains(id));
+        Ok(ClaimTransaction {
+            store: self.clone(),
+            session: self.pool.unlimited_transaction().await?.surviving_refusals(),
+            held_keys: HeldKeys::new(self.clone()),
+            changes: HashMap::new(),
+            written: HashSet::new(),
+        })
     }
 }
 
@@ -141,13 +142,26 @@ impl ClaimTransaction {
         Ok(outcome)
     }
 
+    /// Leaves the commit less to do. If the table refuses a result, the commit writes them all after all.
+    /// After an error the transaction is lost.
+    pub async fn write_ahead(&mut self, results: &[(Arc<Claimed>, Change)]) -> Result<()> {
+        let Some((newest, _)) = results.last() else { return Ok(()) };
+        let (table, now) = (self.store.table(), newest.now());
+        let writes: Vec<_> = results.iter().map(|(claimed, change)| table.write(&claimed.row, change, now)).collect();
+        if table.try_updates(&mut self.session, &writes).await?.is_none() {
+            self.written.extend(writes.iter().map(|write| write.id.clone()));
+        }
+        Ok(())
+    }
+
     /// Writes each of these rows' result, or its lease if it has none. A claimed row that is left out stays as it was.
     pub async fn commit(self, rows: &[(&Claimed, Option<&Change>)]) -> Result<Committed> {
-        let Self { store, session, held_keys, changes } = self;
+        let Self { store, session, held_keys, changes, written } = self;
         let table = store.table();
         // One time for all makes the statements short.
         let now = rows.iter().map(|(claimed, _)| claimed).max_by_key(|claimed| claimed.claimed_at()).map(|it| it.now());
-        let writes: Vec<_> = (rows.iter().map(|(claimed, result)| match result.zip(now) {
+        let unwritten = rows.iter().filter(|(claimed, _)| !written.contains(&claimed.row.id));
+        let writes: Vec<_> = (unwritten.map(|(claimed, result)| match result.zip(now) {
             Some((result, now)) => table.write(&claimed.row, result, now),
             None => table.lease_write(claimed),
         }))

@@ -12,7 +12,7 @@ use crate::row::{OrderingKey, Row, RowId, RowState, Status, Time};
 
 /// The rows a key may have, on average, for all of a claim's keys to be read in one pass.
 const SHORT_QUEUE: usize = 40;
-const MOST_ENTRIES: usize = 2000;
+const MOST_ENTRIES: usize = 10_000;
 
 /// One key's pending rows.
 #[derive(Default)]

@@ -29,6 +29,23 @@ pub(super) struct RunningKey {
     has_waiting_rows: bool,
 }
 
+impl RunningKey {
+    /// Leaves a row to the run's holder. Returns whether the row is to be marked as blocked.
+    fn take_over(&mut self, id: &RowId, start: Time, now: Time) -> bool {
+        let is_known = self.front.contains(id);
+        self.has_waiting_rows |= !is_known;
+        self.is_long && !is_known && has_waited(start, now)
+    }
+}
+
+impl Store {
+    /// Whether a claim could do anything with a row that a poll has found. Most rows of a running key just wait.
+    pub(super) fn is_worth_a_claim(&self, id: &RowId, key: Option<OrderingKey>, start: Time, now: Time) -> bool {
+        let needs_a_mark = key.and_then(|key| Some(self.running_keys.lock().get_mut(&key)?.take_over(id, start, now)));
+        needs_a_mark != Some(false) && !self.in_progress.lock().contains(id)
+    }
+}
+
 /// What to claim next for an ordering key whose row has ended.
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
 pub enum Successor {
@@ -158,8 +175,7 @@ impl ClaimTransaction {
                 others.push(row);
                 continue;
             };
-            key.has_waiting_rows = true;
-            if key.is_long && has_waited(&row, now) && !key.front.contains(&row.id) {
+            if key.take_over(&row.id, row.start(), now) {
                 self.block(row, now);
             }
         }
@@ -186,7 +202,7 @@ impl ClaimTransaction {
     fn block_those_far_back(&mut self, rows: Vec<Row>, queue: &KeyQueue, now: Time) -> Vec<RowId> {
         let front: HashSet<_> = if rows.is_empty() { HashSet::new() } else { queue.front.iter().collect() };
         let (near, far): (Vec<_>, Vec<_>) =
-            rows.into_iter().partition(|row| front.contains(&row.id) || !has_waited(row, now));
+            rows.into_iter().partition(|row| front.contains(&row.id) || !has_waited(row.start(), now));
         far.into_iter().for_each(|row| self.block(row, now));
         near.into_iter().map(|row| row.id).collect()
     }
@@ -199,6 +215,6 @@ impl ClaimTransaction {
     }
 }
 
-fn has_waited(row: &Row, now: Time) -> bool {
-    row.start() + BLOCKED_AFTER < now
+fn has_waited(start: Time, now: Time) -> bool {
+    start + BLOCKED_AFTER < now
 }

@@ -13,7 +13,7 @@ use super::{
     sql::{id_list, literal, time_literal},
     table::Table,
 };
-use crate::row::{RowId, RowState, Status, Time, Verdict};
+use crate::row::{OrderingKey, RowId, RowState, Status, Time, Verdict};
 
 /// Bounds a poll's cost when writers put arbitrary text in the destination column.
 const MOST_ROUTES: usize = 64;
@@ -83,6 +83,10 @@ impl Table {
         };
         let order = self.due_index.order(&next.name, id, "ASC");
         format!("{} AND {place} AND {condition} ORDER BY {order} LIMIT {limit}", self.pending_on(route))
+    }
+
+    fn key_column(&self) -> &str {
+        self.ordering.as_ref().map_or("NULL", |ordering| &ordering.stored_key)
     }
 
     fn pending_on(&self, route: &Route) -> String {
@@ -160,22 +164,25 @@ impl Store {
 
     /// The ids of up to `limit` due rows, and where to go on if there may be more.
     pub async fn due_page(&self, route: &Route, after: &Cursor, limit: usize) -> Result<(Vec<RowId>, Option<Cursor>)> {
-        let table = self.table();
-        let Table { id, next_retry_at: next, due_index, .. } = &*table;
-        let due = format!("{next} <= {}", time_literal(next.latest_wall(self.now())));
+        let (table, now) = (self.table(), self.now());
+        let Table { id, next_retry_at: next, created_at, due_index, .. } = &*table;
+        let due = format!("{next} <= {}", time_literal(next.latest_wall(now)));
         let due = if next.nullable { format!("({next} IS NULL OR {due})") } else { due };
         let page = table.page(route, after, &format!("{due} AND NOT {}", table.is_in(RowState::Held)), limit);
-        let sql = format!("SELECT {id}, {next}{} FROM {page}", due_index.tail_columns());
+        let (key, tail) = (table.key_column(), due_index.tail_columns());
+        let sql = format!("SELECT {id}, {key}, {created_at}, {next}{tail} FROM {page}");
 
         let (mut ids, mut cursor) = (Vec::new(), None);
-        for mut cells in self.pool.session().await?.rows(&sql).await? {
-            let id = table.read_id(&mut cells)?;
-            if ids.len() + 1 == limit {
+        for (number, mut cells) in (1..).zip(self.pool.session().await?.rows(&sql).await?) {
+            let (id, key) = (table.read_id(&mut cells)?, cells.bytes().map(OrderingKey));
+            let created = cells.wall().map_or(now, |wall| created_at.past(wall, now));
+            if number == limit {
                 cursor = Some(Cursor::after(cells.due_wall(), due_index.read_tail(&mut cells), id.clone()));
             }
-            ids.push(id);
+            if self.is_worth_a_claim(&id, key, created, now) {
+                ids.push(id);
+            }
         }
-        self.retain_unclaimed(&mut ids);
         Ok((ids, cursor))
     }
 
@@ -195,7 +202,8 @@ impl Store {
             end = format!("{next} <= {}", time_literal(next.latest_wall(now + self.rules.head_start + SWEEP_SKEW)));
         }
         let sql = format!(
-            "SELECT {id}, {next}, {created_at}, {is_new}, {is_leased}, {updated_at}{} FROM {}",
+            "SELECT {id}, {next}, {created_at}, {is_new}, {is_leased}, {updated_at}, {}{} FROM {}",
+            table.key_column(),
             table.due_index.tail_columns(),
             table.page(route, after, &end, limit)
         );
@@ -214,8 +222,9 @@ impl Store {
                 due_at.zip(updated).map(|(due_at, updated)| due_at - updated),
             ];
             let has_head_start = delays.into_iter().flatten().any(|delay| self.rules.is_head_start(delay));
+            let key = cells.bytes().map(OrderingKey);
             if (is_new && has_head_start) || lease_end.is_some_and(|end| end <= now) {
-                swept.found.push(id.clone());
+                swept.found.extend(self.is_worth_a_claim(&id, key, created, now).then(|| id.clone()));
             } else {
                 swept.first_lease_end = swept.first_lease_end.into_iter().chain(lease_end).min();
             }
@@ -223,7 +232,6 @@ impl Store {
                 swept.cursor = Some(Cursor::after(next_wall, table.due_index.read_tail(&mut cells), id));
             }
         }
-        self.retain_unclaimed(&mut swept.found);
         Ok(swept)
     }
 

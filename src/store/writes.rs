@@ -82,7 +82,7 @@ impl Table {
     }
 
     /// Returns the server's refusal, if there is one. Then nothing is changed.
-    async fn try_updates(&self, session: &mut Session, writes: &[RowWrite<'_>]) -> Result<Option<Error>> {
+    pub async fn try_updates(&self, session: &mut Session, writes: &[RowWrite<'_>]) -> Result<Option<Error>> {
         match session.execute(&self.revocable_updates(writes)).await {
             Err(error @ Error::Refused { .. }) => session.execute(UNDO).await.map(|_| Some(error.without_data())),
             result => result.map(|_| None),
