@@ -36,7 +36,7 @@ impl MemoryBudget {
         if cost == 0 {
             return Some(Reservation(None));
         }
-        self.used.fetch_update(Relaxed, Relaxed, |used| (used < self.limit).then_some(used + cost)).ok()?;
+        self.used.try_update(Relaxed, Relaxed, |used| (used < self.limit).then_some(used + cost)).ok()?;
         Some(Reservation(Some((self.clone(), cost))))
     }
 

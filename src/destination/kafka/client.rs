@@ -193,7 +193,7 @@ impl Client {
         let add = |all: OwnedHeaders, (key, value): &(String, String)| all.insert(Header { key, value: Some(value) });
         let mut record = BaseRecord::with_opaque_to(topic_of(request), Box::new(sender))
             .headers(request.headers.iter().fold(OwnedHeaders::new_with_capacity(request.headers.len()), add));
-        (record.key, record.payload) = (request.key.as_ref(), Some(&request.body).filter(|_| !request.is_tombstone));
+        (record.key, record.payload) = (request.key.as_ref(), (!request.is_tombstone).then_some(&request.body));
         self.producer().send(record).map(|()| report).map_err(|(error, _)| code_of(&error))
     }
 

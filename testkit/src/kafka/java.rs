@@ -11,7 +11,7 @@ use crate::mysql::source::run;
 use crate::scratch_dir;
 
 static CLASS_PATH: LazyLock<String> = LazyLock::new(|| {
-    maven_class_path(&Path::new(env!("CARGO_MANIFEST_DIR")).join("kafka"), "Tool.java").expect("Java 17 and Maven")
+    maven_class_path(&Path::new(env!("CARGO_MANIFEST_DIR")).join("kafka"), "Tool.java").expect("Java 25 and Maven 3.10")
 });
 
 /// Fetches the jars of a folder's `pom.xml`, and compiles `main` there against them.
@@ -25,7 +25,7 @@ pub fn maven_class_path(project: &Path, main: &str) -> Result<String> {
     let class_path = format!("{}:{}", classes.display(), fs::read_to_string(jar_list)?);
     run(Command::new("javac")
         .current_dir(project)
-        .args(["-proc:none", "-sourcepath", ".", "-cp", &class_path, main, "-d"])
+        .args(["--release", "25", "-proc:none", "-sourcepath", ".", "-cp", &class_path, main, "-d"])
         .arg(classes))?;
     Ok(class_path)
 }

@@ -38,7 +38,7 @@ impl Record {
     }
 }
 
-/// A real cluster in KRaft mode. It needs Java 17 and Maven, and creates no topic by itself.
+/// A real cluster in KRaft mode. It needs Java 25 and Maven 3.10, and creates no topic by itself.
 pub struct Kafka {
     pub nodes: Vec<KafkaNode>,
     certificate: TestCertificate,
