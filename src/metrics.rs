@@ -10,12 +10,13 @@ use std::{
 use parking_lot::Mutex;
 use prometheus::{
     Gauge, Histogram, HistogramOpts, HistogramVec, IntCounter, IntCounterVec, IntGauge, IntGaugeVec, Opts, Registry,
-    TextEncoder, core::Collector,
+    TextEncoder,
+    core::{Collector, Metric},
 };
 
 use crate::row::{Cause, Disposition, Status, Trigger};
 
-const LATENCY_BUCKETS: [f64; 19] = [
+pub const LATENCY_BUCKETS: [f64; 19] = [
     0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0, 60.0, 300.0, 600.0, 3600.0,
     86400.0,
 ];
@@ -33,6 +34,7 @@ pub struct Metrics {
     pub vanished_rows: IntCounter,
     pub pending_rows: IntGauge,
     pub oldest_pending_age: Gauge,
+    pub overdue: Gauge,
     pub scheduled_rows: IntGauge,
     pub slow_lane_rows: IntGauge,
     pub held_rows: IntGauge,
@@ -41,6 +43,7 @@ pub struct Metrics {
     pub tokens_cleared: IntCounter,
     pub purged_rows: IntCounterVec,
     pub purge_incomplete: IntGauge,
+    pub reload_failed: IntGauge,
     pub acks: IntCounterVec,
     pub ack_latency: Histogram,
     replication_lag: Gauge,
@@ -52,6 +55,7 @@ pub struct Metrics {
     in_flight: IntGaugeVec,
     concurrency_limit: IntGaugeVec,
     paused: IntGaugeVec,
+    paused_by_config: IntGaugeVec,
 }
 
 struct Heard {
@@ -84,6 +88,8 @@ impl Metrics {
             pending_rows: add.gauge("pending_rows", "PENDING rows, without those scheduled for later.")?,
             oldest_pending_age: add
                 .add(Gauge::new("oldest_pending_age_seconds", "Age of the oldest of those rows."))?,
+            overdue: add
+                .add(Gauge::new("overdue_seconds", "How long the row that came due first has waited for a claim."))?,
             scheduled_rows: add.gauge("scheduled_rows", "PENDING rows whose time to deliver has not come.")?,
             slow_lane_rows: add.gauge("slow_lane_rows", "PENDING rows that wait in the slow retry lane.")?,
             held_rows: add.gauge("held_rows", "PENDING rows held because their time zone looks wrong.")?,
@@ -101,6 +107,7 @@ impl Metrics {
             purged_rows: add.counters_of("purged_rows_total", "Rows deleted by retention.", "status", &ended)?,
             purge_incomplete: add
                 .gauge("purge_incomplete", "1 if the last purge failed or left rows past retention.")?,
+            reload_failed: add.gauge("reload_failed", "1 if the last reload was refused.")?,
             acks: add.counters_of(
                 "acks_total",
                 "Receipts that devices sent back.",
@@ -130,7 +137,12 @@ impl Metrics {
                 "How many requests may be in flight now.",
                 &["destination"],
             )?,
-            paused: add.gauges("destination_paused", "1 while the destination is paused.", &["destination"])?,
+            paused: add.gauges("destination_paused", "1 while the destination is taken for down.", &["destination"])?,
+            paused_by_config: add.gauges(
+                "destination_paused_by_config",
+                "1 while dispatch.paused names the destination.",
+                &["destination"],
+            )?,
             registry,
         })
     }
@@ -147,7 +159,16 @@ impl Metrics {
             in_flight: self.in_flight.with_label_values(&[name]),
             concurrency_limit: self.concurrency_limit.with_label_values(&[name]),
             paused: self.paused.with_label_values(&[name]),
+            paused_by_config: self.paused_by_config.with_label_values(&[name]),
+            latency_range: Mutex::default(),
         })
+    }
+
+    /// For one that a reload has removed. Its counters stay, so that no alert takes them for reset.
+    pub fn remove_destination(&self, name: &str) {
+        for gauges in [&self.paused, &self.paused_by_config, &self.concurrency_limit] {
+            let _ = gauges.remove_label_values(&[name]);
+        }
     }
 
     /// Records that the binlog stream delivered something that was committed `lag` ago.
@@ -163,13 +184,22 @@ impl Metrics {
         heard.lag + heard.at.elapsed().saturating_sub(EXPECTED_SILENCE)
     }
 
-    pub fn gather(&self) -> Vec<prometheus::proto::MetricFamily> {
-        self.replication_lag.set(self.replication_lag().as_secs_f64());
-        self.registry.gather()
-    }
-
     pub fn render(&self) -> prometheus::Result<String> {
-        TextEncoder::new().encode_to_string(&self.gather())
+        self.replication_lag.set(self.replication_lag().as_secs_f64());
+        TextEncoder::new().encode_to_string(&self.registry.gather())
+    }
+}
+
+/// The quickest and the slowest of some deliveries, in seconds.
+#[derive(Clone, Copy)]
+pub struct LatencyRange {
+    pub quickest: f64,
+    pub slowest: f64,
+}
+
+impl LatencyRange {
+    pub fn join(self, other: Self) -> Self {
+        Self { quickest: self.quickest.min(other.quickest), slowest: self.slowest.max(other.slowest) }
     }
 }
 
@@ -177,16 +207,34 @@ impl Metrics {
 pub struct DestinationMetrics {
     dispatches: [[IntCounter; Disposition::ALL.len()]; Trigger::ALL.len()],
     failures: Vec<IntCounter>,
-    pub delivery_latency: Histogram,
+    delivery_latency: Histogram,
+    /// Since it was last taken. A histogram's bucket may reach far beyond what was seen.
+    pub latency_range: Mutex<Option<LatencyRange>>,
     pub request_duration: Histogram,
     pub in_flight: IntGauge,
     pub concurrency_limit: IntGauge,
     pub paused: IntGauge,
+    pub paused_by_config: IntGauge,
 }
 
 impl DestinationMetrics {
     pub fn dispatches(&self, trigger: Trigger, outcome: Disposition) -> &IntCounter {
         &self.dispatches[trigger as usize][outcome as usize]
+    }
+
+    pub fn observe_delivery(&self, latency: Duration) {
+        let (seconds, mut range) = (latency.as_secs_f64(), self.latency_range.lock());
+        self.delivery_latency.observe(seconds);
+        let this = LatencyRange { quickest: seconds, slowest: seconds };
+        *range = Some(range.map_or(this, |earlier| earlier.join(this)));
+    }
+
+    /// For each of [`LATENCY_BUCKETS`] and then for no bound, how many deliveries took no longer.
+    pub fn deliveries_by_latency(&self) -> Vec<u64> {
+        let metric = self.delivery_latency.metric();
+        let histogram = metric.get_histogram();
+        let bounded = histogram.get_bucket().iter().map(|bucket| bucket.cumulative_count());
+        bounded.chain([histogram.get_sample_count()]).collect()
     }
 
     pub fn failures(&self, cause: Cause) -> &IntCounter {

@@ -59,12 +59,14 @@ pub fn kept_for(config: &Retention, status: Status) -> Duration {
 /// One run. `deleted` hears of each batch once it is committed.
 pub async fn purge(store: &Store, config: &Retention, deleted: impl FnMut(Status, usize)) -> store::Result<Ending> {
     let cap = Batches { left: if config.max_batches == 0 { usize::MAX } else { config.max_batches } };
-    let mut run = Run { store, config, guards: store.guards().await?, of_rows: cap, of_receipts: cap, deleted };
+    let mut run =
+        Run { store, config, guards: store.guards().await?, of_rows: cap, of_receipts: cap, of_history: cap, deleted };
     let mut passes = 1;
     loop {
         let (rows, receipts) = (run.rows().await?, run.receipts().await?);
         if passes == PASSES || ![rows, receipts].contains(&Ending::Locked) {
-            return Ok(if rows == Ending::Complete { receipts } else { rows });
+            let endings = [rows, receipts, run.history().await?];
+            return Ok(endings.into_iter().find(|ending| *ending != Ending::Complete).unwrap_or(Ending::Complete));
         }
         passes += 1;
         tokio::time::sleep(BETWEEN_PASSES).await;
@@ -96,6 +98,7 @@ struct Run<'a, F> {
     guards: Guards,
     of_rows: Batches,
     of_receipts: Batches,
+    of_history: Batches,
     deleted: F,
 }
 
@@ -149,6 +152,20 @@ impl<F: FnMut(Status, usize)> Run<'_, F> {
         tracing::info!(receipts = deleted, "deleted old receipts");
         Ok(ending)
     }
+
+    async fn history(&mut self) -> store::Result<Ending> {
+        let mut last: Option<String> = None;
+        loop {
+            let mut ids = self.store.ids_with_history(last.as_deref(), self.config.batch_size.get()).await?;
+            if ids.is_empty() {
+                return Ok(Ending::Complete);
+            }
+            if self.of_history.spend(self.store.delete_orphaned_history(&ids)).await?.is_none() {
+                return Ok(Ending::Capped);
+            }
+            last = ids.pop();
+        }
+    }
 }
 
 /// Purges soon after the start and then on schedule, if there is one. Runs until it is dropped.
@@ -164,7 +181,7 @@ pub async fn follow_schedule(store: Arc<Store>, config: Option<Retention>, metri
                     sleep_until(&store, next.to_utc()).await;
                 }
                 Err(error) => {
-                    tracing::error!(%error, "retention.schedule names no time to come; mend it, and restart");
+                    tracing::error!(%error, "retention.schedule names no time to come; mend it, and reload");
                     break;
                 }
             }

@@ -803,3 +803,61 @@ tests:
         eval_time: 12m
         exp_samples:
           - {labels: '{alertname="OutboxRelayRowsVanishing", severity="page"}', value: 1}
+
+  - name: a relay that starts again and again pages, although every scrape finds it up
+    interval: 1m
+    input_series:
+      - *running
+      - series: outbox_relay_start_time_seconds{job="outbox-relay", instance="a"}
+        values: 0x19 1190+60x20
+    promql_expr_test:
+      - {expr: *firing, eval_time: 21m, exp_samples: []}
+      - expr: *firing
+        eval_time: 22m
+        exp_samples:
+          - {labels: '{alertname="OutboxRelayCrashLooping", severity="page"}', value: 1}
+
+  - name: locked rows page while others are sent, but not the rows of a destination that was paused on purpose
+    interval: 1m
+    input_series:
+      - *running
+      - series: outbox_relay_dispatch_total{job="outbox-relay", instance="a", destination="fcm", outcome="sent"}
+        values: 0+100x60
+      - series: outbox_relay_overdue_seconds{job="outbox-relay", instance="a"}
+        values: 0x9 60+60x50
+      - series: outbox_relay_database_up{job="outbox-relay", instance="a"}
+        values: 1x240
+      - series: outbox_relay_destination_paused_by_config{job="outbox-relay", instance="a", destination="partner"}
+        values: 0x19 1x40
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 15m
+        exp_samples:
+          - {labels: '{alertname="OutboxRelayStalled", severity="page"}', value: 1}
+      - {expr: *firing, eval_time: 25m, exp_samples: []}
+      - expr: *firing
+        eval_time: 35m
+        exp_samples:
+          - {labels: '{alertname="OutboxRelayDestinationPaused", severity="ticket"}', value: 1}
+
+  - name: pushes that all wait for a retry, and a refused reload, open tickets
+    interval: 1m
+    input_series:
+      - *running
+      - series: outbox_relay_dispatch_total{job="outbox-relay", instance="a", destination="fcm", outcome="sent"}
+        values: 5x40
+      - series: outbox_relay_dispatch_total{job="outbox-relay", instance="a", destination="fcm", outcome="retry"}
+        values: 0x19 4+4x20
+      - series: outbox_relay_failures_total{job="outbox-relay", instance="a", destination="fcm", cause="THIRD_PARTY_AUTH_ERROR"}
+        values: 0x19 4+4x20
+      - series: outbox_relay_pending_rows{job="outbox-relay", instance="a"}
+        values: 0x19 4x20
+      - series: outbox_relay_reload_failed{job="outbox-relay", instance="a"}
+        values: 0x19 1x20
+    promql_expr_test:
+      - {expr: *firing, eval_time: 22m, exp_samples: []}
+      - expr: *firing
+        eval_time: 25m
+        exp_samples:
+          - {labels: '{alertname="OutboxRelayAttemptsFailing", severity="ticket"}', value: 1}
+          - {labels: '{alertname="OutboxRelayReloadFailed", severity="ticket"}', value: 1}

@@ -52,6 +52,14 @@ groups:
           summary: No relay is running.
           runbook: docs/runbook.md#outboxrelaydown
 
+      # A relay that lives for a scrape or two between its crashes is never down for long enough.
+      - alert: OutboxRelayCrashLooping
+        expr: changes(outbox_relay_start_time_seconds[15m]) > 2
+        labels: {severity: page}
+        annotations:
+          summary: A relay has started three times or more in 15 minutes.
+          runbook: docs/runbook.md#outboxrelaycrashlooping
+
       # Not `database_up`: a MySQL that answers may still refuse the poll, and then no other metric moves.
       - alert: OutboxRelayDatabaseDown
         expr: max by (job) (outbox_relay_ready) == 0
@@ -114,8 +122,6 @@ groups:
           summary: Rows are held because their times are off by a whole zone offset.
           runbook: docs/runbook.md#outboxrelaytimezonewrong
 
-      # The oldest row's age would not do: one row on its last retry is old too. No backoff step of the
-      # shipped configurations lasts 13 minutes, but the slow lane's does.
       - alert: OutboxRelayRowsVanishing
         expr: max by (job) (increase(outbox_relay_vanished_rows_total[10m])) > 0
         labels: {severity: page}
@@ -123,23 +129,30 @@ groups:
           summary: The writer deletes rows in the transaction that inserts them.
           runbook: docs/runbook.md#outboxrelayrowsvanishing
 
+      # The oldest row's age would not do: one row on its last retry is old too. No backoff step of the
+      # shipped configurations lasts 13 minutes, but the slow lane's does.
       - alert: OutboxRelayStalled
         expr: |
-          max by (job) (outbox_relay_pending_rows) > 0
-          and sum by (job) (instance:outbox_relay_dispatch:increase10m) == 0
+          (
+            max by (job) (outbox_relay_overdue_seconds) > 120
+            or max by (job) (outbox_relay_pending_rows) > 0
+            and sum by (job) (instance:outbox_relay_dispatch:increase10m) == 0
+            unless max by (job) (outbox_relay_slow_lane_rows + outbox_relay_held_rows) > 0
+          )
           and max by (job) (outbox_relay_database_up) == 1
-          unless max by (job) (outbox_relay_slow_lane_rows + outbox_relay_held_rows) > 0
           unless on (job) min by (job, destination) (outbox_relay_destination_paused) == 1
+          unless on (job) outbox_relay_destination_paused_by_config == 1
         for: 3m
         labels: {severity: page}
         annotations:
-          summary: Rows are waiting, and no relay dispatches any.
+          summary: Rows are waiting, and no relay takes them.
           runbook: docs/runbook.md#outboxrelaystalled
 
       - alert: OutboxRelayFallingBehind
         expr: |
           max by (job) (outbox_relay_pending_rows - outbox_relay_slow_lane_rows) > 1000
           > 120 * sum by (job) (rate(outbox_relay_dispatch_total{outcome=~"sent|retry|failed"}[2m]))
+          unless on (job) outbox_relay_destination_paused_by_config == 1
         for: 3m
         labels: {severity: page}
         annotations:
@@ -167,6 +180,20 @@ groups:
           summary: More than 1 % of the rows end as FAILED, dead tokens aside.
           runbook: docs/runbook.md#outboxrelaysomerowsfailing
 
+      # Their rows are still being retried, so no other alert sees them yet. One such row may just be bad.
+      - alert: OutboxRelayAttemptsFailing
+        expr: |
+          sum by (job, destination) (increase(outbox_relay_failures_total{cause=~"TRANSPORT|TIMEOUT|UNAVAILABLE|INTERNAL|CREDENTIALS|WRONG_URL|SENDER_ID_MISMATCH|THIRD_PARTY_AUTH_ERROR|QUOTA_EXCEEDED|RATE_LIMITED|REJECTED|NOT_LOADED"}[10m])) > 2.5
+          > sum by (job, destination) (increase(outbox_relay_dispatch_total{outcome="sent"}[10m]))
+          and on (job) max by (job) (outbox_relay_pending_rows) > 1
+          unless on (job, destination) outbox_relay_destination_paused == 1
+          unless on (job, destination) destination:outbox_relay_failed_checks:increase10m > 1.5
+        for: 3m
+        labels: {severity: ticket}
+        annotations:
+          summary: Most attempts fail, and rows are waiting.
+          runbook: docs/runbook.md#outboxrelayattemptsfailing
+
       - alert: OutboxRelayRecipientsUnreachable
         expr: destination:outbox_relay_unreachable:increase2h > 7.5 > 0.75 * destination:outbox_relay_ended:increase2h
         for: 10m
@@ -186,12 +213,20 @@ groups:
           runbook: docs/runbook.md#outboxrelayreplicadown
 
       - alert: OutboxRelayDestinationPaused
-        expr: outbox_relay_destination_paused == 1
+        expr: outbox_relay_destination_paused == 1 or outbox_relay_destination_paused_by_config == 1
         for: 15m
         labels: {severity: ticket}
         annotations:
           summary: A relay has kept a destination paused for 15 minutes.
           runbook: docs/runbook.md#outboxrelaydestinationpaused
+
+      - alert: OutboxRelayReloadFailed
+        expr: outbox_relay_reload_failed == 1
+        for: 5m
+        labels: {severity: ticket}
+        annotations:
+          summary: A relay refused its new configuration, and runs on the old one.
+          runbook: docs/runbook.md#outboxrelayreloadfailed
 
       - alert: OutboxRelayBinlogLost
         expr: outbox_relay_binlog_connected == 0 and outbox_relay_binlog_enabled == 1 and outbox_relay_ready == 1

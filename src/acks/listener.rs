@@ -29,9 +29,12 @@ pub struct Listener {
 }
 
 impl Listener {
-    pub fn bind(config: &Acks, desk: Desk, stopping: CancellationToken) -> anyhow::Result<Self> {
-        let address = config.listen;
-        let socket = listen(address).with_context(|| format!("cannot listen on {address}; change acks.listen"))?;
+    pub fn new(
+        config: &Acks,
+        socket: std::net::TcpListener,
+        desk: Desk,
+        stopping: CancellationToken,
+    ) -> anyhow::Result<Self> {
         let files = rlimit::Resource::NOFILE.get_soft().context("cannot read the limit on open files")?;
         let max_connections = u64::from(config.max_connections.get()).min(files / FILES_DIVISOR) as usize;
         tracing::info!(address = %socket.local_addr()?, max_connections, "taking receipts");
@@ -66,6 +69,10 @@ impl Listener {
         open.wait().await;
         Ok(())
     }
+}
+
+pub fn bind(address: SocketAddr) -> anyhow::Result<std::net::TcpListener> {
+    listen(address).with_context(|| format!("cannot listen on {address}; change acks.listen"))
 }
 
 fn listen(address: SocketAddr) -> io::Result<std::net::TcpListener> {

@@ -10,14 +10,15 @@ use std::sync::Arc;
 
 use tokio_util::sync::CancellationToken;
 
-pub use self::sample::Sample;
 use self::{desk::Desk, listener::Listener};
+pub use self::{listener::bind, sample::Sample};
 use crate::{config::Acks, message::Notary, metrics::Metrics, store::Store};
 
-/// Binds `acks.listen`, and returns the listener's task and the recorder's. Once `stopping` is cancelled, both end
+/// Returns the listener's task and the recorder's. Once `stopping` is cancelled, both end
 /// when the receipts in hand have been answered.
 pub fn start(
     config: &Acks,
+    socket: &std::net::TcpListener,
     notary: Arc<Notary>,
     store: Arc<Store>,
     metrics: &Arc<Metrics>,
@@ -25,5 +26,5 @@ pub fn start(
 ) -> anyhow::Result<(impl Future<Output = ()> + use<>, impl Future<Output = ()> + use<>)> {
     let (queue, recorder) = recorder::start(store.receipts(config), metrics.clone());
     let desk = Desk::new(config, notary, store, queue, metrics.clone());
-    Ok((Listener::bind(config, desk, stopping)?.run(), recorder))
+    Ok((Listener::new(config, socket.try_clone()?, desk, stopping)?.run(), recorder))
 }

@@ -6,7 +6,7 @@ use crate::{
     config::{Acks, Config},
     destination::Routing,
     row::{Row, Status, Time, between},
-    store::{self, Filter, Store},
+    store::{self, Filter, Found, Store},
 };
 
 pub struct Sample {
@@ -31,8 +31,9 @@ impl Sample {
         filter: &Filter,
         size: usize,
     ) -> store::Result<Self> {
-        let mut rows = store.newest(&[Status::Sent], filter, size + 1).await?;
-        let stopped_at = rows.get(size).map(|row| row.created_at);
+        let Found { mut rows, cutoff } = store.newest(&[Status::Sent], filter, size + 1).await?;
+        let cut_at = cutoff.map(|cutoff| cutoff.reached.unwrap_or_else(|| store.now()));
+        let stopped_at = rows.get(size).map(|row| row.created_at).or(cut_at);
         rows.truncate(size);
         let routing = Routing::new(config);
         let fcm = routing.resolve(Some("fcm")).ok();

@@ -5,8 +5,7 @@ use serde::Serialize;
 
 use super::{
     Exit,
-    filter::FilterArgs,
-    open_table,
+    filter::{FilterArgs, SearchLimit, describe_cutoff},
     output::{Format, Report, remark},
     row_view::RowView,
 };
@@ -29,6 +28,8 @@ pub struct Args {
     #[arg(long, conflicts_with = "status")]
     unconfirmed: bool,
     #[command(flatten)]
+    search_limit: SearchLimit,
+    #[command(flatten)]
     format: Format,
     #[command(flatten)]
     filter: FilterArgs,
@@ -44,12 +45,13 @@ impl Report for Listing {
 }
 
 pub async fn run(config: &Config, args: Args) -> anyhow::Result<Exit> {
-    let store = open_table(config, Access::Read).await?;
-    let (filter, limit) = (args.filter.at(store.now())?, args.limit as usize);
+    let store = args.filter.open(config, Access::Read).await?;
+    let (filter, limit) = (args.filter.resolve(&args.search_limit, config, &store)?, args.limit as usize);
     let (rows, shortfall) = if args.unconfirmed {
         unconfirmed(&store, config, &filter, limit + 1).await?
     } else {
-        (store.newest(args.filter.statuses_or(&Status::ALL), &filter, limit + 1).await?, None)
+        let found = store.newest(args.filter.statuses_or(&Status::ALL), &filter, limit + 1).await?;
+        (found.rows, found.cutoff.map(|cutoff| describe_cutoff(&cutoff, &store)))
     };
     args.format.print(&Listing(rows.iter().take(limit).map(|row| RowView::new(row, &store)).collect()))?;
     if rows.len() > limit {
@@ -77,7 +79,7 @@ async fn unconfirmed(
         rows = pushes.into_iter().filter(|push| push.to_device.is_none()).map(|push| push.row).collect();
         shortfall = stopped_at.filter(|_| rows.len() < wanted).map(|created_at| {
             let age = between(created_at, store.now()).as_secs();
-            format!("only the newest {size} sent rows were searched; for the rest, add --older-than {age}s")
+            format!("only the newest {size} sent rows were searched; for the rest, add --until {age}s")
         });
         if shortfall.is_none() {
             break;

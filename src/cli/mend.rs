@@ -8,15 +8,16 @@ use serde::Serialize;
 
 use super::{
     Exit,
-    filter::FilterArgs,
-    find_row, open_table,
-    output::{Format, Report, progress, remark, rows},
+    filter::{FilterArgs, SearchLimit, describe_cutoff},
+    find_row, open_for_loading,
+    output::{Format, Report, progress, remark},
     row_view::{RowView, status_name},
 };
 use crate::{
     config::Config,
-    row::{Row, RowId, Status},
+    row::{Row, RowId, Status, without_reason},
     store::{Access, Filter, Store, mend::Mend},
+    words::rows,
 };
 
 const BATCH: usize = 500;
@@ -26,9 +27,10 @@ const WAITS_IN_MILLISECONDS: [u64; 6] = [50, 100, 200, 400, 800, 1600];
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// One row's id. Without it, the filters choose the rows
-    #[arg(allow_negative_numbers = true, required_unless_present = "filters", conflicts_with = "filters")]
-    id: Option<String>,
+    /// The rows' ids. Without any, the filters choose the rows
+    #[arg(value_name = "ID", allow_negative_numbers = true, required_unless_present = "filters")]
+    #[arg(conflicts_with_all = ["cause", "matches", "since", "until", "ended_since", "destination"])]
+    ids: Vec<String>,
     /// Count the rows and show the first of them, but change none
     #[arg(long)]
     dry_run: bool,
@@ -38,6 +40,8 @@ pub struct Args {
     /// Take at most this many rows, the oldest of each status first
     #[arg(long, default_value_t = 1_000_000, value_parser = clap::value_parser!(u32).range(1..=10_000_000))]
     limit: u32,
+    #[command(flatten)]
+    search_limit: SearchLimit,
     #[command(flatten)]
     format: Format,
     #[command(flatten)]
@@ -51,6 +55,7 @@ struct Choice<'a> {
     filter: Filter,
     ids: Vec<RowId>,
     more_match: bool,
+    is_cut_short: bool,
 }
 
 #[derive(Default, Serialize)]
@@ -66,6 +71,8 @@ struct Tally {
     no_longer_matching: u64,
     /// Whether `--limit` left rows out.
     more_match: bool,
+    /// Whether `--max-rows-read` ended the search.
+    cut_short: bool,
     /// The first rows, as they were.
     sample: Vec<RowView>,
 }
@@ -79,24 +86,23 @@ fn verb_and_participle(mend: Mend) -> (&'static str, &'static str) {
 
 pub async fn run(config: &Config, mend: Mend, args: Args) -> anyhow::Result<Exit> {
     let (verb, participle) = verb_and_participle(mend);
-    let allowed = mend.statuses().iter().map(|status| status.label()).collect::<Vec<_>>().join(" or ");
     let statuses = args.filter.statuses_or(mend.statuses());
-    if statuses.iter().any(|status| !mend.statuses().contains(status)) {
+    if statuses.iter().any(|status| !mend.allowed_statuses().contains(status)) {
+        let allowed = any_of(mend.allowed_statuses());
         remark(&format!("error: only {allowed} rows can be {participle}; change --status, or leave it out"));
         return Ok(Exit::Usage);
     }
-    let store = open_table(config, if args.dry_run { Access::Read } else { Access::Write }).await?;
-    let mut choice = Choice { mend, statuses, filter: args.filter.at(store.now())?, ids: vec![], more_match: false };
-    if let Some(id) = &args.id {
-        let Some(row) = find_row(&store, id).await? else { return Ok(Exit::NoSuchRow) };
-        if !row.status.is_some_and(|status| statuses.contains(&status)) {
-            let (id, status) = (row.id.printable(), status_name(&row));
-            remark(&format!("row {id} is {status}, and only {allowed} rows can be {participle}"));
-            return Ok(Exit::Incomplete);
-        }
-        choice.ids.push(row.id);
-    } else {
+    let access = if args.dry_run { Access::Read } else { Access::Write };
+    let mut store = args.filter.open(config, access).await?;
+    if mend == Mend::Replay && store.replay_needs_kinds() {
+        store = open_for_loading(config, access).await?;
+    }
+    let filter = args.filter.resolve(&args.search_limit, config, &store)?;
+    let mut choice = Choice { mend, statuses, filter, ids: vec![], more_match: false, is_cut_short: false };
+    if args.ids.is_empty() {
         choice.gather(&store, args.limit as usize).await?;
+    } else if let Some(refusal) = choice.take_named(&store, &args.ids).await? {
+        return Ok(refusal);
     }
 
     let mut tally = Tally {
@@ -104,13 +110,14 @@ pub async fn run(config: &Config, mend: Mend, args: Args) -> anyhow::Result<Exit
         dry_run: args.dry_run,
         matched: choice.ids.len() as u64,
         more_match: choice.more_match,
+        cut_short: choice.is_cut_short,
         ..Tally::default()
     };
     for id in choice.ids.iter().take(SAMPLE) {
         tally.sample.extend(store.find(id).await?.map(|row| RowView::new(&row, &store)));
     }
     if !args.dry_run && tally.matched > 0 {
-        if args.id.is_none() && !args.yes && !is_confirmed(verb, &tally)? {
+        if args.ids.is_empty() && !args.yes && !is_confirmed(verb, &tally)? {
             remark("nothing was changed; answer y, or pass --yes in a script");
             return Ok(Exit::Incomplete);
         }
@@ -118,8 +125,13 @@ pub async fn run(config: &Config, mend: Mend, args: Args) -> anyhow::Result<Exit
         result.with_context(|| format!("the {verb} stopped after {}", rows(tally.changed)))?;
     }
     args.format.print(&tally)?;
-    let is_left = tally.in_flight + tally.locked > 0 || tally.more_match || (args.id.is_some() && tally.changed == 0);
-    Ok(if is_left && !args.dry_run { Exit::Incomplete } else { Exit::Done })
+    let is_named_row_left = !args.ids.is_empty() && tally.changed < tally.matched;
+    let is_left = tally.in_flight + tally.locked > 0 || tally.more_match || is_named_row_left;
+    Ok(if tally.cut_short || (is_left && !args.dry_run) { Exit::Incomplete } else { Exit::Done })
+}
+
+fn any_of(statuses: &[Status]) -> String {
+    statuses.iter().map(|status| status.label()).collect::<Vec<_>>().join(" or ")
 }
 
 fn is_confirmed(verb: &str, tally: &Tally) -> anyhow::Result<bool> {
@@ -130,11 +142,36 @@ fn is_confirmed(verb: &str, tally: &Tally) -> anyhow::Result<bool> {
 }
 
 impl Choice<'_> {
+    /// Takes all of these rows or none. Returns the exit code for none.
+    async fn take_named(&mut self, store: &Store, ids: &[String]) -> anyhow::Result<Option<Exit>> {
+        let (verb, _) = verb_and_participle(self.mend);
+        for id in ids {
+            let Some(row) = find_row(store, id).await? else { return Ok(Some(Exit::NoSuchRow)) };
+            if !row.status.is_some_and(|status| self.statuses.contains(&status)) {
+                let (id, status, wanted) = (row.id.printable(), status_name(&row), any_of(self.statuses));
+                let is_allowed = row.status.is_some_and(|status| self.mend.allowed_statuses().contains(&status));
+                let fix =
+                    if is_allowed { format!("; to {verb} it too, add {status} to --status") } else { String::new() };
+                remark(&format!("row {id} is {status} and not {wanted}, so nothing was changed{fix}"));
+                return Ok(Some(Exit::Incomplete));
+            }
+            self.ids.push(row.id);
+        }
+        self.ids.sort_unstable();
+        self.ids.dedup();
+        Ok(None)
+    }
+
     async fn gather(&mut self, store: &Store, limit: usize) -> anyhow::Result<()> {
         let bar = progress("found", None);
-        for status in self.mend.statuses().iter().filter(|status| self.statuses.contains(status)) {
-            self.ids.extend(store.oldest(*status, &self.filter, limit + 1 - self.ids.len()).await?);
+        for status in self.mend.allowed_statuses().iter().filter(|status| self.statuses.contains(status)) {
+            let found = store.oldest(*status, &self.filter, limit + 1 - self.ids.len()).await?;
+            self.ids.extend(found.rows);
             bar.set_position(self.ids.len() as u64);
+            if let Some(cutoff) = found.cutoff {
+                bar.suspend(|| remark(&describe_cutoff(&cutoff, store)));
+                self.is_cut_short = true;
+            }
         }
         self.more_match = self.ids.len() > limit;
         self.ids.truncate(limit);
@@ -175,7 +212,7 @@ fn log_overwritten(row: &Row, participle: &str) {
         row = %row.id.printable(),
         status = status_name(row),
         retry_count = row.retry_count,
-        last_error = row.last_error.as_deref(),
+        last_error = row.last_error.as_deref().map(without_reason),
         next_retry_at = row.next_retry_at.map(tracing::field::debug),
         created_at = ?row.created_at,
         updated_at = row.updated_at.map(tracing::field::debug),

@@ -20,5 +20,8 @@ pub async fn run(config: &Config) -> anyhow::Result<()> {
     if let Some(acks) = &config.acks {
         migrate(&Migrations::RECEIPTS, &acks.table).await?;
     }
+    if let Some(history) = &config.history {
+        migrate(&Migrations::HISTORY, &history.table).await?;
+    }
     Ok(())
 }

@@ -14,6 +14,7 @@ mod purge;
 mod row_view;
 mod show;
 mod status;
+mod when;
 
 use std::{
     path::{Path, PathBuf},
@@ -63,7 +64,7 @@ enum Command {
 /// The subcommands that read the configuration.
 #[derive(Subcommand)]
 enum Configured {
-    /// Deliver rows until SIGTERM or SIGINT
+    /// Deliver rows until SIGTERM or SIGINT. SIGHUP reloads the configuration
     #[command(after_help = examples(&["run"]))]
     Run,
     /// Create the relay's own tables, or bring them up to date
@@ -79,19 +80,19 @@ enum Configured {
     #[command(after_help = examples(&["status", "status --newer-than 1h --json"]))]
     Status(status::Args),
     /// List rows, newest first
-    #[command(after_help = examples(&["list --status failed,expired --newer-than 2h", "list --cause NO_TEMPLATE --json"]))]
+    #[command(after_help = examples(&["list --status failed,expired --ended-since 2h", "list --match member_id=42 --since 14:00 --until 14:10", "list --cause NO_TEMPLATE --json"]))]
     List(list::Args),
-    /// Show one row in full
+    /// Show one row in full, with its recipient and its failed attempts
     #[command(after_help = examples(&["show 17", "show 17 --json"]))]
     Show(show::Args),
     /// Print the request that a row, or some values, would make. It sends nothing
     #[command(after_help = examples(&["preview 17", "preview --kind USER_RENTAL_APPROVED --values umbrella"]))]
     Preview(preview::Args),
-    /// Send failed or expired rows again, with fresh retries and a fresh TTL
-    #[command(after_help = examples(&["replay 17", "replay --status expired --newer-than 2h --dry-run", "replay --cause UNAVAILABLE --yes"]))]
+    /// Send ended rows again, with fresh retries and a fresh TTL. Sent ones need --status sent
+    #[command(after_help = examples(&["replay 17 18", "replay 17 --status sent", "replay --status expired --ended-since 2h --dry-run", "replay --cause UNAVAILABLE --yes"]))]
     Replay(mend::Args),
     /// End pending rows as failed, except those in flight
-    #[command(after_help = examples(&["cancel 17", "cancel --older-than 5m --dry-run", "cancel --cause NO_TEMPLATE --yes"]))]
+    #[command(after_help = examples(&["cancel 17", "cancel --until 5m --dry-run", "cancel --cause NO_TEMPLATE --yes"]))]
     Cancel(mend::Args),
     /// Delete the ended rows that are past retention
     #[command(after_help = examples(&["purge --dry-run", "purge --max-batches 0"]))]
@@ -139,13 +140,14 @@ fn execute(cli: Cli) -> anyhow::Result<Exit> {
         Command::Configured(command) => {
             let path =
                 cli.config.context("no configuration; pass --config FILE, or write one with `outbox-relay init`")?;
-            return execute_with(Config::load(&path)?, *command);
+            return execute_with(&path, *command);
         }
     }
     Ok(Exit::Done)
 }
 
-fn execute_with(config: Config, command: Configured) -> anyhow::Result<Exit> {
+fn execute_with(path: &Path, command: Configured) -> anyhow::Result<Exit> {
+    let config = Config::load(path)?;
     let _log = match command {
         Configured::Run => Some(logging::start(&config.log)),
         // Their log is the only record of what they overwrite, so no setting silences it.
@@ -160,7 +162,7 @@ fn execute_with(config: Config, command: Configured) -> anyhow::Result<Exit> {
     };
     block_on(async {
         match command {
-            Configured::Run => relay::run(config).await.map(|()| Exit::Done),
+            Configured::Run => relay::run(path, config).await.map(|()| Exit::Done),
             Configured::Migrate => migrate::run(&config).await.map(|()| Exit::Done),
             Configured::Health => health::run(&config).await.map(|()| Exit::Done),
             Configured::Status(args) => status::run(&config, args).await,
@@ -187,6 +189,14 @@ fn block_on(command: impl Future<Output = anyhow::Result<Exit>>) -> anyhow::Resu
 
 async fn open_table(config: &Config, access: Access) -> anyhow::Result<Store> {
     Ok(Store::open_table(Pool::configure(config, access)?, config).await?)
+}
+
+async fn open_for_loading(config: &Config, access: Access) -> anyhow::Result<Store> {
+    Ok(Store::open_for_loading(Pool::configure(config, access)?, config).await?)
+}
+
+fn name_and_value(text: &str) -> Result<(String, String), &'static str> {
+    text.split_once('=').map(|(name, value)| (name.to_owned(), value.to_owned())).ok_or("write it as NAME=VALUE")
 }
 
 /// Says so if there is no such row.

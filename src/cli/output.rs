@@ -95,16 +95,6 @@ pub fn shorten(text: &str, most_characters: usize) -> String {
     }
 }
 
-/// In its two largest units, as in `3h 20m`.
-pub fn span(duration: Duration) -> String {
-    let text = humantime::format_duration(Duration::from_secs(duration.as_secs())).to_string();
-    text.split(' ').take(2).collect::<Vec<_>>().join(" ")
-}
-
-pub fn rows(count: u64) -> String {
-    format!("{count} {}", if count == 1 { "row" } else { "rows" })
-}
-
 /// Drawn on standard error, and only if that is a terminal.
 pub fn progress(verb: &'static str, total: Option<usize>) -> ProgressBar {
     let (bar, template) = match total {

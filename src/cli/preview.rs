@@ -7,7 +7,7 @@ use chrono::Utc;
 use serde::Serialize;
 
 use super::{
-    Exit, find_row,
+    Exit, find_row, name_and_value, open_for_loading,
     output::{Format, Report, remark, table},
 };
 use crate::{
@@ -15,7 +15,7 @@ use crate::{
     destination::{MASK, Request, Routing, requests},
     relay::Parts,
     row::{Cause, Failure, Fault, Row, RowId, Source, Status, Time},
-    store::{Access, Loaded, Pool, Store},
+    store::{Access, Loaded, Store},
 };
 
 /// A token this long can spare its last characters, and does not occur in a text by chance.
@@ -52,10 +52,6 @@ struct Given {
     /// The destination, if it is not the default one
     #[arg(long, value_name = "NAME")]
     destination: Option<String>,
-}
-
-fn name_and_value(text: &str) -> Result<(String, String), &'static str> {
-    text.split_once('=').map(|(name, value)| (name.to_owned(), value.to_owned())).ok_or("write it as NAME=VALUE")
 }
 
 impl Given {
@@ -142,7 +138,7 @@ pub async fn run(config: &Config, args: Args) -> anyhow::Result<Exit> {
     let previewer = Previewer { config, parts: &parts };
     let preview = match &args.id {
         Some(id) => {
-            let store = Store::open_for_loading(Pool::configure(config, Access::Read)?, config).await?;
+            let store = open_for_loading(config, Access::Read).await?;
             parts.check_columns(&store)?;
             let Some(row) = find_row(&store, id).await? else { return Ok(Exit::NoSuchRow) };
             let mut loaded = store.load(std::slice::from_ref(&row.id)).await?;

@@ -5,13 +5,14 @@ use serde::Serialize;
 
 use super::{
     Exit, open_table,
-    output::{Format, Report, progress, remark, rows},
+    output::{Format, Report, progress, remark},
 };
 use crate::{
     config::Config,
     retention::{self, Ending},
     row::Status,
     store::Access,
+    words::rows,
 };
 
 #[derive(clap::Args)]

@@ -12,7 +12,7 @@ use crate::{
 const LONGEST_ERROR_IN_A_LIST: usize = 80;
 
 /// In `database.time_zone`, as the table holds it.
-type LocalTime = DateTime<FixedOffset>;
+pub type LocalTime = DateTime<FixedOffset>;
 
 #[derive(Serialize)]
 pub struct RowView {
@@ -99,6 +99,6 @@ impl RowView {
     }
 }
 
-fn clock(time: LocalTime) -> String {
+pub fn clock(time: LocalTime) -> String {
     time.format("%Y-%m-%d %H:%M:%S%:z").to_string()
 }

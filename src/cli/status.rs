@@ -6,13 +6,14 @@ use serde::Serialize;
 
 use super::{
     Exit, open_table,
-    output::{Format, Report, span, table},
+    output::{Format, Report, table},
 };
 use crate::{
     acks::Sample,
     config::{Config, Span},
     row::{Cause, Status},
-    store::{Access, COUNT_LIMIT, Filter, Store},
+    store::{Access, COUNT_LIMIT, Filter, Found, Store},
+    words::span,
 };
 
 /// Causes are tallied over at most this many rows of each status.
@@ -104,8 +105,8 @@ async fn tally_causes(store: &Store, window: Duration) -> anyhow::Result<(Vec<Ta
     let recent = Filter { since: Some(store.now() - window), ..Filter::default() };
     let (mut tallies, mut capped) = (Vec::new(), Vec::new());
     for status in [Status::Pending, Status::Failed, Status::Expired] {
-        let rows = store.newest(&[status], &recent, SAMPLE + 1).await?;
-        capped.extend((rows.len() > SAMPLE).then_some(status.label()));
+        let Found { rows, cutoff } = store.newest(&[status], &recent, SAMPLE + 1).await?;
+        capped.extend((rows.len() > SAMPLE || cutoff.is_some()).then_some(status.label()));
         let mut counts = BTreeMap::new();
         for row in rows.iter().take(SAMPLE).filter(|row| status != Status::Pending || row.last_error.is_some()) {
             *counts.entry(row.cause().map_or("OTHER", Cause::code)).or_default() += 1;

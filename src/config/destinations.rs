@@ -31,6 +31,10 @@ impl Config {
         self.destinations().map(|(name, _)| name).collect()
     }
 
+    pub fn is_paused(&self, destination: &str) -> bool {
+        self.dispatch.paused.iter().any(|name| name.eq_ignore_ascii_case(destination))
+    }
+
     /// Where a row goes that names no destination. Among several it is never guessed: with one of them removed,
     /// the guess would hand its rows to another.
     pub fn default_destination(&self) -> Option<&str> {

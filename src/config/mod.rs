@@ -54,6 +54,7 @@ pub struct Config {
     /// Absent, nothing is ever deleted.
     pub retention: Option<Retention>,
     pub acks: Option<Acks>,
+    pub history: Option<History>,
     #[serde(default)]
     pub http: Http,
     #[serde(default)]
@@ -284,6 +285,10 @@ impl Default for Poller {
 }
 
 impl Config {
+    pub fn purges_on_schedule(&self) -> bool {
+        self.retention.as_ref().is_some_and(|retention| retention.schedule.is_some())
+    }
+
     /// An application's table gets no head start unless asked: it would send scheduled rows early.
     pub fn head_start(&self) -> Duration {
         let default = if self.outbox.is_own_table() { Span::seconds::<60>() } else { Span::seconds::<0>() };
@@ -295,6 +300,7 @@ impl Config {
 #[serde(default, deny_unknown_fields)]
 pub struct Dispatch {
     pub destination: Option<String>,
+    pub paused: Vec<String>,
     pub timeout: Span,
     /// Absent, each destination has its own default.
     pub hold: Option<Span>,
@@ -309,6 +315,7 @@ impl Default for Dispatch {
     fn default() -> Self {
         Self {
             destination: None,
+            paused: Vec::new(),
             timeout: Span::seconds::<15>(),
             hold: None,
             lease: Span::seconds::<45>(),
@@ -382,6 +389,18 @@ impl Default for Acks {
 
 #[derive(Debug, Clone, Deserialize)]
 #[serde(default, deny_unknown_fields)]
+pub struct History {
+    pub table: String,
+}
+
+impl Default for History {
+    fn default() -> Self {
+        Self { table: "outbox_history".into() }
+    }
+}
+
+#[derive(Debug, Clone, Deserialize)]
+#[serde(default, deny_unknown_fields)]
 pub struct Http {
     pub listen: SocketAddr,
 }
@@ -399,7 +418,7 @@ pub struct Log {
     pub level: LogLevel,
 }
 
-#[derive(Debug, Clone, Copy, Default, Deserialize)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum LogFormat {
     #[default]

@@ -13,6 +13,7 @@ pub fn check(config: &Config) -> anyhow::Result<()> {
     spans(config)?;
     destinations(config)?;
     acks(config)?;
+    history(config)?;
 
     let Columns { id, status, retry_count, next_retry_at, last_error, created_at, updated_at, .. } =
         config.outbox.columns();
@@ -79,6 +80,13 @@ fn destinations(config: &Config) -> anyhow::Result<()> {
         "set dispatch.destination to where rows go that name no destination: one of {}",
         names.join(", ")
     );
+    for paused in &config.dispatch.paused {
+        ensure!(
+            names.iter().any(|name| name.eq_ignore_ascii_case(paused)),
+            "dispatch.paused: there is no destination {paused:?}; name one of {}",
+            names.join(", ")
+        );
+    }
     ensure!(
         names.len() == 1 || config.outbox.columns().destination.is_some(),
         "several destinations are configured ({}), but no column chooses among them; set outbox.columns.destination",
@@ -93,6 +101,16 @@ fn acks(config: &Config) -> anyhow::Result<()> {
     ensure!(
         !acks.table.eq_ignore_ascii_case(&config.outbox.table),
         "acks.table is the outbox itself; give the receipts a table of their own"
+    );
+    Ok(())
+}
+
+fn history(config: &Config) -> anyhow::Result<()> {
+    let Some(history) = &config.history else { return Ok(()) };
+    let mut others = config.acks.iter().map(|acks| &acks.table).chain([&config.outbox.table]);
+    ensure!(
+        !others.any(|other| other.eq_ignore_ascii_case(&history.table)),
+        "history.table is the outbox or the receipts table; give the history a table of its own"
     );
     Ok(())
 }

@@ -105,6 +105,11 @@ pub trait Destination: Send + Sync {
         None
     }
 
+    /// Tells the key in use from others, and is no secret.
+    fn key_id(&self) -> Option<&str> {
+        None
+    }
+
     /// Gets credentials ahead of need, so that no message waits for them. It is called every 15 s or more often.
     fn warm_up(&self) -> BoxFuture<'_, Outcome> {
         Box::pin(async { Ok(()) })
@@ -134,7 +139,7 @@ pub fn from_config(config: &Config) -> anyhow::Result<Vec<(String, Arc<dyn Desti
     let open = |(name, section): (&str, _)| {
         let destination: Arc<dyn Destination> = match section {
             DestinationSection::Fcm(fcm) => Arc::new(fcm::Fcm::new(fcm, &config.dispatch)?),
-            DestinationSection::Stdout => Arc::new(stdout::Stdout::new()),
+            DestinationSection::Stdout => Arc::new(stdout::Stdout),
             DestinationSection::Webhook(hook) => Arc::new(webhook::Webhook::new(name, hook, &config.dispatch)?),
             #[cfg(feature = "kafka")]
             DestinationSection::Kafka(kafka) => Arc::new(kafka::Kafka::new(name, kafka, &config.dispatch)?),
@@ -192,7 +197,7 @@ impl Routing {
         let Some(value) = value.map(str::trim_end).filter(|value| !value.is_empty()) else { return Ok(self.default) };
         self.names.iter().position(|name| name.eq_ignore_ascii_case(value)).ok_or_else(|| {
             let detail =
-                format!("configure a destination named {value:?}, and restart; there are: {}", self.names.join(", "));
+                format!("configure a destination named {value:?}, and reload; there are: {}", self.names.join(", "));
             Cause::NoDestination.because(Fault::Configuration, detail)
         })
     }

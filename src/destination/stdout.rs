@@ -1,6 +1,6 @@
 //! Prints each message as a line of JSON.
 
-use std::time::Instant;
+use std::{sync::LazyLock, time::Instant};
 
 use base64::{Engine, prelude::BASE64_STANDARD};
 use futures_util::future::BoxFuture;
@@ -13,13 +13,10 @@ use crate::{
     row::{Cause, Failure, Fault, Outcome},
 };
 
-pub struct Stdout(Mutex<tokio::io::Stdout>);
+/// One for the process, so that lines stay whole through a reload.
+static STDOUT: LazyLock<Mutex<tokio::io::Stdout>> = LazyLock::new(|| Mutex::new(tokio::io::stdout()));
 
-impl Stdout {
-    pub fn new() -> Self {
-        Self(Mutex::new(tokio::io::stdout()))
-    }
-}
+pub struct Stdout;
 
 impl Destination for Stdout {
     fn request(&self, message: Message<'_>) -> Result<Request, Failure> {
@@ -40,7 +37,7 @@ impl Destination for Stdout {
 
     fn send(&self, request: Request, start_by: Instant) -> BoxFuture<'_, Outcome> {
         Box::pin(async move {
-            let mut stdout = self.0.lock().await;
+            let mut stdout = STDOUT.lock().await;
             in_time(start_by)?;
             let written = async {
                 stdout.write_all(&request.body).await?;
@@ -54,7 +51,7 @@ impl Destination for Stdout {
 
     /// Ends a line whose send timed out.
     fn close(&self) -> BoxFuture<'_, ()> {
-        Box::pin(async { drop(self.0.lock().await.flush().await) })
+        Box::pin(async { drop(STDOUT.lock().await.flush().await) })
     }
 }
 

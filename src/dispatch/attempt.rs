@@ -51,7 +51,12 @@ impl Attempt<'_> {
         });
         let LoadedRow { mut sources, reservation: _reservation } = match checked {
             Ok(loaded) => loaded,
-            Err(failure) => return settle(row, Err(failure), self.claimed.now()),
+            Err(failure) => {
+                let mut settlement = settle(row, Err(failure), self.claimed.now());
+                settlement
+                    .explain_expiry(row, || self.dispatcher.why_untried(row.expiry(policy.ttl), self.committed_at));
+                return settlement;
+            }
         };
 
         let replies = self.send_all(&mut sources, policy, permit).await;
@@ -125,6 +130,8 @@ impl Attempt<'_> {
         let reply_time = started_at.elapsed();
         metrics.request_duration.observe(reply_time.as_secs_f64());
         pace.replied(reply_time);
+        let cause = outcome.as_ref().err().map(|failure| tracing::field::display(failure.cause));
+        tracing::debug!(row = %self.claimed.row.id.printable(), took = ?reply_time, cause, "request ended");
         let judgement = limiter.finish(started, &outcome);
         (outcome, judgement)
     }
@@ -148,7 +155,7 @@ impl Attempt<'_> {
         let row = &self.claimed.row;
         if row.accepted.is_empty() {
             let since = self.committed_at.filter(|_| row.deliver_at.is_none()).unwrap_or_else(|| row.start());
-            self.dispatcher.metrics.delivery_latency.observe(between(since, accepted_at).as_secs_f64());
+            self.dispatcher.metrics.observe_delivery(between(since, accepted_at));
         }
     }
 

@@ -1,7 +1,7 @@
 //! Keeps a destination's credentials fresh, and finds out that they fail before a message does.
 
 use std::{
-    sync::{Arc, atomic::Ordering::Relaxed},
+    sync::Arc,
     time::{Duration, Instant},
 };
 
@@ -20,7 +20,8 @@ impl Dispatcher {
             let is_wanted = self.limiter.ask(|policy, now| match policy.next_probe(Queue::Poller, now) {
                 // Only if no row has taken the probe. A check says nothing of the load query.
                 Some(next_probe) => {
-                    next_probe + interval.min(INTERVAL_IN_A_PAUSE) / 2 <= now && !self.context.broken.load.load(Relaxed)
+                    next_probe + interval.min(INTERVAL_IN_A_PAUSE) / 2 <= now
+                        && self.context.refusals.load.get().is_none()
                 }
                 None => policy.is_down() || (now - last_check >= interval && !policy.answered_within(interval, now)),
             });

@@ -8,6 +8,7 @@ use tokio::sync::{Semaphore, oneshot};
 
 use super::Dispatcher;
 use crate::{
+    logging::log_at,
     row::{Cause, Failure, Fault, RowId, Source},
     store::{self, Store},
 };
@@ -89,7 +90,8 @@ impl Dispatcher {
                 // Whether there is a new token is unknown, so the row must not fail yet.
                 Err(error) if error.is_temporary() => return failure.blame(Fault::Configuration),
                 Err(error) => {
-                    tracing::error!(row = %id.printable(), error = %error.without_data(), "fcm.clear_token failed");
+                    let level = self.log_limit.level(tracing::Level::ERROR, "token_not_cleared", None);
+                    log_at!(level, row = %id.printable(), error = %error.without_data(), "fcm.clear_token failed");
                     return failure;
                 }
             }

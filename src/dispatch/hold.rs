@@ -277,7 +277,9 @@ impl Hold {
         let committed = async { transaction?.commit(&rows).await }.await;
         if !rows.is_empty() || !unattempted.is_empty() {
             context.holds.writes_fail.store(committed.is_err(), Relaxed);
-            context.broken.write.fetch_and(committed.is_err(), Relaxed);
+            if committed.is_ok() {
+                context.refusals.write.record(None);
+            }
         }
         self.state.lock().phase =
             committed.as_ref().map_or_else(|error| Phase::Lost(error.clone()), |_| Phase::Committed);
@@ -288,7 +290,7 @@ impl Hold {
         let unwritten = match committed {
             Ok(committed) => context.report_commit(committed, results, unattempted),
             Err(error) => {
-                if !context.broken.write.swap(!error.is_temporary(), Relaxed) {
+                if !context.refusals.write.record(Some(&error)) {
                     tracing::error!(%error, rows = row_count, "a claim's commit failed; its results are written later");
                 }
                 // Keys whose rows were not sent have no result to free them.

@@ -56,6 +56,11 @@ impl Limiter {
         question(&self.policy.lock(), Instant::now())
     }
 
+    /// While the destination is taken for down, its last failure.
+    pub fn outage(&self) -> Option<Failure> {
+        self.ask(|policy, _| policy.is_down()).then(|| self.last_failure.lock().clone())?
+    }
+
     /// When the poller may probe next. `None` unless it is limited to probes.
     pub fn next_probe(&self) -> Option<Instant> {
         self.ask(|policy, now| policy.next_probe(Queue::Poller, now))
@@ -114,14 +119,16 @@ impl Limiter {
         let result = event(&mut policy, now);
         match outcome {
             Ok(()) => self.answered.notify_waiters(),
+            // It says nothing of the destination.
+            Err(failure) if failure.fault == Fault::Nobody => {}
             Err(failure) => *self.last_failure.lock() = Some(failure.clone()),
         }
         if was_probing && policy.next_probe(Queue::Poller, now).is_none() {
             self.alarm.sweep();
         }
         self.metrics.concurrency_limit.set(policy.concurrency_limit() as i64);
+        self.metrics.paused.set(policy.is_down().into());
         if policy.is_down() != was_down {
-            self.metrics.paused.set(policy.is_down().into());
             match self.last_failure.lock().as_ref().filter(|_| policy.is_down()) {
                 Some(Failure { cause, detail, .. }) => {
                     tracing::error!(destination = self.name, %cause, ?detail, "delivery is paused");

@@ -1,7 +1,5 @@
 //! Loads a batch, and finds out whose fault it is if that fails.
 
-use std::sync::atomic::Ordering::Relaxed;
-
 use super::{Dispatcher, memory::Reservation};
 use crate::{
     row::{Cause, Failure, Fault, RowId, Source},
@@ -44,11 +42,11 @@ impl Dispatcher {
         }
         let result = self.load_apart(ids, &mut batch).await;
         self.memory.expect(batch.cost / ids.len());
-        let is_broken = result.as_ref().is_err_and(|error| !error.is_temporary());
-        self.context.broken.load.store(is_broken, Relaxed);
+        self.context.refusals.load.record(result.as_ref().err());
         if let Err(error) = result {
             // A query that fails for every row pauses the destination, whose probes then try it again.
-            let failure = load_failure(&error, if is_broken { Fault::Destination } else { Fault::Configuration });
+            let failure =
+                load_failure(&error, if error.is_temporary() { Fault::Configuration } else { Fault::Destination });
             self.limiter.checked(&Err(batch.failure.insert(failure).clone()));
         }
         batch

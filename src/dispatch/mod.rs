@@ -9,9 +9,11 @@ mod hints;
 mod hold;
 mod limiter;
 mod load;
+mod log_limit;
 mod memory;
 mod pace;
 mod rate;
+mod refusals;
 mod report;
 mod run;
 mod settler;
@@ -37,12 +39,14 @@ pub use self::{
     hints::{Hint, Hints, Missed, Order},
     hold::Holds,
     rate::Rate,
+    refusals::Refusals,
     settler::{Finished, settle_results},
     tasks::AttemptTasks,
 };
 use self::{
     hold::{Hold, Unattempted},
     limiter::{Limiter, Permits},
+    log_limit::LogLimit,
     memory::MemoryBudget,
     pace::Pace,
     run::{Run, RunRow},
@@ -53,7 +57,7 @@ use crate::{
     message::Composer,
     metrics::{DestinationMetrics, Metrics},
     policy::{FailurePolicy, Queue},
-    row::{Newness, RowId, Time, between},
+    row::{Newness, Row, RowId, Time, between},
     store::{self, ClaimOutcome, Claimed, Cursor, Route, Store, Successor},
 };
 
@@ -81,19 +85,13 @@ pub struct Context {
     pub keys_lost: AtomicBool,
     /// When the open binlog stream began.
     pub binlog_since: Mutex<Option<Time>>,
-    pub broken: Arc<Broken>,
+    pub refusals: Refusals,
+    /// When this configuration came into use.
+    pub started_at: Time,
     /// Once cancelled, nothing more is claimed and no send starts.
     pub stopping: CancellationToken,
     pub attempts: AttemptTasks,
     pub holds: Holds,
-}
-
-/// Statements that ran at the start, and that MySQL now refuses.
-#[derive(Default)]
-pub struct Broken {
-    pub load: AtomicBool,
-    pub poll: AtomicBool,
-    pub write: AtomicBool,
 }
 
 /// Sends one destination's rows.
@@ -105,8 +103,11 @@ pub struct Dispatcher {
     pub limiter: Arc<Limiter>,
     pub alarm: Arc<Alarm>,
     pub hints: Hints,
-    destination: Arc<dyn Destination>,
-    metrics: Arc<DestinationMetrics>,
+    /// By `dispatch.paused`. Then nothing is claimed for it.
+    pub is_paused: bool,
+    pub destination: Arc<dyn Destination>,
+    pub metrics: Arc<DestinationMetrics>,
+    log_limit: LogLimit,
     memory: Arc<MemoryBudget>,
     pace: Pace,
     /// For each queue, held while a batch's sends are being started.
@@ -142,6 +143,8 @@ impl Dispatcher {
             ),
             hints: Hints::default(),
             starting: Default::default(),
+            is_paused: config.is_paused(&name),
+            log_limit: LogLimit::default(),
             context,
             name,
             index,
@@ -183,7 +186,9 @@ impl Dispatcher {
     }
 
     pub fn hint(&self, hints: impl IntoIterator<Item = Hint>) {
-        if let Some(dropped) = self.hints.push(hints) {
+        if !self.is_paused
+            && let Some(dropped) = self.hints.push(hints)
+        {
             self.sweep(dropped);
         }
     }
@@ -264,12 +269,18 @@ impl Dispatcher {
         let (hold, mut turn) = context.join_hold(limit).await?;
 
         let newness = |id: &RowId| commits.get(id).copied().map_or(newness, Newness::CommittedAt);
-        let claimed = turn.claim(ids, self.pace.capacity(permits.count(), hold.time_left()), newness).await;
+        let why_untried = |row: &Row| {
+            self.why_untried(row.expiry(context.store.rules.policies.unloaded.ttl), commits.get(&row.id).copied())
+        };
+        let capacity = self.pace.capacity(permits.count(), hold.time_left());
+        let claimed = turn.claim(ids, capacity, newness, why_untried).await;
         let mut outcome = match claimed {
             Ok(outcome) => outcome,
             Err(error) => return Err(hold.lose(turn, error)),
         };
         self.pace.claimed(&outcome);
+        let (asked, locked, runs) = (ids.len(), outcome.seen.len(), outcome.runs.len());
+        tracing::debug!(destination = %self.name, queue = ?permits.queue, asked, locked, runs, hold = ?limit, "claimed");
         let claimed_runs = std::mem::take(&mut outcome.runs);
         let mut add_run = |run: &Vec<Arc<Claimed>>| {
             let share = held_rows.as_mut().and_then(|all| all.split(run.len().min(all.num_permits())));
@@ -314,6 +325,19 @@ impl Dispatcher {
             self.wake_poller_at(due);
         }
         Ok(outcome)
+    }
+
+    /// What kept a row from its first try until `expiry`, as far as this relay can tell.
+    fn why_untried(&self, expiry: Option<Time>, committed_at: Option<Time>) -> &'static str {
+        if expiry <= committed_at {
+            "it was past its TTL when it was committed"
+        } else if expiry <= Some(self.context.started_at) {
+            "it was past its TTL when this relay started or reloaded"
+        } else if self.limiter.outage().is_some() || self.limiter.next_probe().is_some() {
+            "the destination was down"
+        } else {
+            "it waited behind other rows or for a lock, or was written late"
+        }
     }
 
     pub fn wake_poller_at(&self, time: Time) {

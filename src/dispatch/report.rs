@@ -1,37 +1,55 @@
 //! Makes a row's new state known: to the log, the metrics, the poller and the row's ordering key.
 
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, atomic::Ordering::Relaxed};
 
-use super::{Context, Dispatcher, Finished, Unattempted};
-use crate::row::{Cause, Disposition, Row, RowState, Settlement, Status, Time, Trigger};
-use crate::store::{Committed, Successor};
+use tracing::Level;
+
+use super::{Context, Dispatcher, Finished, Unattempted, log_limit};
+use crate::{
+    logging::log_at,
+    row::{Cause, Disposition, Fault, Row, RowState, Settlement, Status, Time, Trigger, without_reason},
+    store::{Committed, Successor},
+};
 
 impl Dispatcher {
+    /// Runs until it is dropped.
+    pub async fn log_counts(self: Arc<Self>) {
+        loop {
+            tokio::time::sleep(log_limit::INTERVAL).await;
+            self.flush_log();
+        }
+    }
+
+    pub fn flush_log(&self) {
+        self.log_limit.flush(&self.name);
+    }
+
     pub(super) fn report(&self, row: &Row, settlement: &Settlement, committed_at: Option<Time>) {
         let Settlement { disposition, cause, change } = settlement;
         let trigger = if committed_at.is_some() { Trigger::Binlog } else { Trigger::Poller };
         self.count(row, settlement, trigger);
 
-        macro_rules! log {
-            ($level:ident) => {
-                tracing::$level!(
-                    row = %row.id.printable(),
-                    attempt = row.retry_count.saturating_add(1),
-                    outcome = %disposition.label(),
-                    trigger = %trigger.label(),
-                    destination = %self.name,
-                    cause = cause.map(|cause| tracing::field::display(cause.code())),
-                    // FCM's complaint about a message may quote it. The row's last_error has that text.
-                    detail = change.last_error.as_deref().filter(|_| *cause != Some(Cause::InvalidArgument)),
-                    "dispatched"
-                )
-            };
-        }
-        match disposition {
-            Disposition::Sent => log!(info),
-            Disposition::Retry | Disposition::HandedBack => log!(warn),
-            Disposition::Failed | Disposition::Expired | Disposition::Held => log!(error),
-        }
+        let has_dead_token = change.failed_attempt.as_ref().is_some_and(|it| it.failure.fault == Fault::DeadToken);
+        let level = match disposition {
+            Disposition::Sent => Level::INFO,
+            // People uninstall apps every day.
+            Disposition::Failed if has_dead_token || *cause == Some(Cause::NoToken) => Level::INFO,
+            Disposition::Retry | Disposition::HandedBack => Level::WARN,
+            Disposition::Failed | Disposition::Expired | Disposition::Held => Level::ERROR,
+        };
+        let had_attempt = !matches!(cause, Some(Cause::Expired | Cause::ZoneMismatch));
+        log_at!(
+            if cause.is_some() { self.log_limit.level(level, disposition.label(), *cause) } else { level },
+            row = %row.id.printable(),
+            attempt = had_attempt.then_some(row.retry_count.saturating_add(1)),
+            outcome = %disposition.label(),
+            trigger = %trigger.label(),
+            destination = %self.name,
+            cause = cause.map(tracing::field::display),
+            detail = change.last_error.as_deref().map(without_reason),
+            "{}",
+            if had_attempt { "dispatched" } else { "not sent" }
+        );
 
         if let Some(due) = change.next_retry_at {
             self.wake_poller_at(due);
@@ -99,13 +117,23 @@ impl Finished {
     /// For a result that was written after its claim's commit.
     pub(super) fn report_late(&self) {
         self.report();
-        self.dispatcher.context.broken.write.store(false, Relaxed);
+        self.dispatcher.context.refusals.write.record(None);
         self.dispatcher.context.free_key_of(&self.claimed.row);
+    }
+
+    pub(super) fn report_refused(&self, error: &str) {
+        log_at!(
+            self.dispatcher.log_limit.level(Level::ERROR, "result_refused", None),
+            row = %self.claimed.row.id.printable(),
+            error,
+            "cannot write the row's result; check outbox.on_sent, and the grants, constraints and triggers"
+        );
     }
 
     pub(super) fn report_stale(&self) {
         self.dispatcher.context.metrics.stale_results.inc();
-        tracing::warn!(
+        log_at!(
+            self.dispatcher.log_limit.level(Level::WARN, "result_dropped", None),
             row = %self.claimed.row.id.printable(),
             attempt = self.claimed.row.retry_count.saturating_add(1),
             outcome = %self.settlement.disposition.label(),

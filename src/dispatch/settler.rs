@@ -6,7 +6,7 @@ use std::{
 };
 
 use backon::{ExponentialBuilder, Retryable};
-use tokio::sync::mpsc;
+use tokio::sync::{mpsc, watch};
 use tokio_util::sync::CancellationToken;
 
 use super::Dispatcher;
@@ -31,8 +31,11 @@ pub struct Finished {
     pub(super) was_refused: bool,
 }
 
+/// A reload replaces the store. So a new password or a mended `outbox.on_sent` also serves the results that wait.
+type CurrentStore = watch::Receiver<Arc<Store>>;
+
 /// Returns once `no_more` is cancelled and every result is written.
-pub async fn settle_results(store: Arc<Store>, mut results: mpsc::Receiver<Finished>, no_more: CancellationToken) {
+pub async fn settle_results(store: CurrentStore, mut results: mpsc::Receiver<Finished>, no_more: CancellationToken) {
     let mut postponed = Postponed { results: Vec::new(), wait: SHORTEST_WAIT, retry_at: Instant::now() };
     while !(results.is_closed() && results.is_empty() && postponed.results.is_empty()) {
         let mut batch = Vec::new();
@@ -86,7 +89,7 @@ impl Postponed {
 }
 
 /// Returns the results that have to wait.
-async fn settle(store: &Store, batch: Vec<Finished>) -> Vec<Finished> {
+async fn settle(store: &CurrentStore, batch: Vec<Finished>) -> Vec<Finished> {
     if batch.is_empty() {
         return batch;
     }
@@ -100,8 +103,7 @@ async fn settle(store: &Store, batch: Vec<Finished>) -> Vec<Finished> {
             Settled::Locked => postponed.push(finished),
             Settled::Refused(error) => {
                 if !std::mem::replace(&mut finished.was_refused, true) {
-                    let row = finished.claimed.row.id.printable();
-                    tracing::error!(%row, error, "cannot write the row's result; check outbox.on_sent, and the grants, constraints and triggers");
+                    finished.report_refused(&error);
                 }
                 postponed.push(finished);
             }
@@ -110,9 +112,13 @@ async fn settle(store: &Store, batch: Vec<Finished>) -> Vec<Finished> {
     postponed
 }
 
-async fn write(store: &Store, batch: &[Finished]) -> store::Result<Vec<Settled>> {
+async fn write(store: &CurrentStore, batch: &[Finished]) -> store::Result<Vec<Settled>> {
     let changes: Vec<_> = batch.iter().map(|finished| (&*finished.claimed, &finished.settlement.change)).collect();
     let backoff =
         ExponentialBuilder::new().with_min_delay(SHORTEST_WAIT).with_max_delay(LONGEST_WAIT).without_max_times();
-    (|| store.settle(&changes)).retry(backoff).when(store::Error::is_temporary).await
+    let attempt = || async {
+        let store = store.borrow().clone();
+        store.settle(&changes).await
+    };
+    attempt.retry(backoff).when(store::Error::is_temporary).await
 }

@@ -12,6 +12,11 @@ pub struct AttemptTasks {
 }
 
 impl AttemptTasks {
+    /// Another set of tasks, whose panics are reported together with these.
+    pub fn sibling(&self) -> Self {
+        Self { running: TaskTracker::new(), panicked: self.panicked.clone() }
+    }
+
     pub fn spawn(&self, task: impl Future + Send + 'static) {
         let panicked = self.panicked.clone();
         self.running.spawn(AssertUnwindSafe(task).catch_unwind().map(move |result| {

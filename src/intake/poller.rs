@@ -11,7 +11,7 @@
 
 use std::{
     collections::{HashMap, VecDeque},
-    sync::{Arc, atomic::Ordering::Relaxed},
+    sync::Arc,
     time::{Duration, Instant},
 };
 
@@ -91,7 +91,7 @@ impl Poller {
         while !context.stopping.is_cancelled() {
             let error = self.work().await.err();
             let text = error.as_ref().map(ToString::to_string);
-            context.broken.poll.store(error.as_ref().is_some_and(|error| !error.is_temporary()), Relaxed);
+            context.refusals.poll.record(error.as_ref());
             if let Some(error) = error {
                 if text != last_error {
                     tracing::error!(destination = self.dispatcher.name, %error, "the poll failed");

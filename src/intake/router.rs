@@ -11,7 +11,7 @@ const BATCH: usize = 500;
 
 pub struct Router {
     pub context: Arc<Context>,
-    dispatchers: Vec<Arc<Dispatcher>>,
+    pub dispatchers: Vec<Arc<Dispatcher>>,
     unrouted: Hints,
 }
 
@@ -29,7 +29,11 @@ impl Router {
     }
 
     pub fn is_crowded(&self) -> bool {
-        self.unrouted.is_crowded() || self.dispatchers.iter().all(|dispatcher| dispatcher.hints.is_crowded())
+        self.unrouted.is_crowded() || self.dispatchers.iter().all(|it| it.is_paused || it.hints.is_crowded())
+    }
+
+    pub fn flush_logs(&self) {
+        self.dispatchers.iter().for_each(|dispatcher| dispatcher.flush_log());
     }
 
     pub fn ring(&self) {

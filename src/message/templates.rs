@@ -124,7 +124,7 @@ impl Templates {
         let name = source.kind().ok_or_else(|| bad_message("`kind` is NULL, so no template fits"))?;
         let kind = self.kinds.get(name).ok_or_else(|| {
             Cause::NoTemplate
-                .because(Fault::Configuration, format!("add a template for {name:?} to message.templates, and restart"))
+                .because(Fault::Configuration, format!("add a template for {name:?} to message.templates, and reload"))
         })?;
         let variables = Value::from_object(self.variables(kind, source)?);
         kind.content(&|field| {

@@ -1,98 +1,60 @@
-//! Starts the relay's tasks, and stops them in order.
+//! The running process: it starts, reloads at SIGHUP, and stops in order.
 
+mod delivery;
 mod monitor;
+mod setup;
 mod tasks;
 
-use std::{sync::Arc, time::Duration};
+use std::{path::Path, sync::Arc};
 
-use anyhow::Context as _;
-use backon::{ConstantBuilder, Retryable};
-use futures_util::future::join_all;
+use anyhow::{Context as _, ensure};
 use tokio::{
-    signal::unix::{SignalKind, signal},
-    sync::mpsc,
+    signal::unix::{Signal, SignalKind, signal},
+    sync::{mpsc, watch},
 };
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
-use self::tasks::Tasks;
+pub use self::setup::Parts;
+use self::{
+    delivery::{Delivery, Shared},
+    setup::Setup,
+    tasks::Tasks,
+};
 use crate::{
-    acks,
     config::Config,
-    destination::{self, Destination, Routing},
-    dispatch::{AttemptTasks, Context, Dispatcher, Holds, Rate, TokenCleaner, settle_results},
-    http::{self, Health},
-    intake::{Poller, Router, Tailer, follow_keys, hint_newest_rows},
-    message::Composer,
+    dispatch::{AttemptTasks, Missed, settle_results},
+    health::Health,
+    http, logging,
     metrics::Metrics,
-    retention,
-    store::{self, Access, Pool, Store},
+    store::Store,
 };
 
 const QUEUED_RESULTS: usize = 2000;
-const QUEUED_SUCCESSORS: usize = 4096;
-
-/// The parts that a configuration makes before MySQL is reached.
-pub struct Parts {
-    pub composer: Composer,
-    pub destinations: Vec<(String, Arc<dyn Destination>)>,
-}
-
-impl Parts {
-    pub fn new(config: &Config) -> anyhow::Result<Self> {
-        Self::join(config, Composer::new(config)?, destination::from_config(config)?)
-    }
-
-    /// Checks that the templates suit the destinations.
-    pub fn join(
-        config: &Config,
-        composer: Composer,
-        destinations: Vec<(String, Arc<dyn Destination>)>,
-    ) -> anyhow::Result<Self> {
-        for (_, destination) in &destinations {
-            composer.check_templates(|template| destination.check_template(template, config.acks.is_some()))?;
-        }
-        Ok(Self { composer, destinations })
-    }
-
-    /// Checks that the load query selects what the templates and the destinations need.
-    pub fn check_columns(&self, store: &Store) -> anyhow::Result<()> {
-        let (columns, has_templates) = (store.source_columns(), self.composer.has_templates());
-        self.composer.check_columns(columns)?;
-        self.destinations.iter().try_for_each(|(_, destination)| destination.check_columns(columns, has_templates))
-    }
-}
 
 /// Returns after SIGTERM or SIGINT, or with the error that keeps the relay from working.
-pub async fn run(config: Config) -> anyhow::Result<()> {
-    let stop_signal = stop_signal()?;
+pub async fn run(path: &Path, config: Config) -> anyhow::Result<()> {
+    let (stop_signal, mut hangups) = (stop_signal()?, signal(SignalKind::hangup())?);
     tokio::pin!(stop_signal);
-    let pool = Pool::configure(&config, Access::Write)?;
-    let parts = Parts::new(&config)?;
+    let file = ConfigFile { path, at_start: config.clone() };
+    let setup = Setup::new(config)?;
     // Over HTTP/1.1 each request in flight is a socket.
     rlimit::increase_nofile_limit(u64::MAX).context("cannot raise the limit on open files")?;
 
-    let metrics = Arc::new(Metrics::new()?);
-    metrics.binlog_enabled.set(config.binlog.enabled.into());
-    let health = Health::new(metrics.clone());
+    let health = Health::new(Metrics::new()?, &setup.config);
     let mut tasks = Tasks::default();
-    tasks.spawn("the HTTP listener", http::listen(config.http.listen, health.clone()).await?);
+    tasks.spawn("the HTTP listener", http::listen(setup.config.http.listen, health.clone()).await?);
+    tasks.spawn("the health samples", health.clone().keep_samples());
 
-    let stopping = CancellationToken::new();
-    let drain = tokio::select! {
+    let mut relay = tokio::select! {
         () = &mut stop_signal => return Ok(()),
-        drain = start(&config, pool, parts, &health, &stopping, &mut tasks) => drain?,
+        relay = Relay::start(setup, &file, &mut hangups, &health, &mut tasks) => relay?,
     };
     let failure = tokio::select! {
         () = &mut stop_signal => None,
         failure = tasks.first_failure() => Some(failure),
+        failure = relay.reload_until_failure(&file, &mut hangups) => Some(failure),
     };
-
-    tracing::info!("stopping");
-    health.set_started(false);
-    stopping.cancel();
-    if tokio::time::timeout(*config.dispatch.drain, drain.finish()).await.is_err() {
-        tracing::warn!("stopped before every result was written; those rows are retried when their leases end");
-    }
+    relay.stop().await;
     failure.map_or(Ok(()), Err)
 }
 
@@ -106,132 +68,142 @@ fn stop_signal() -> anyhow::Result<impl Future<Output = ()>> {
     })
 }
 
-/// The work that a stop waits for, stage by stage.
-struct Drain {
-    claims: TaskTracker,
-    attempts: AttemptTasks,
-    /// The settler, and the two tasks that take receipts.
-    writers: TaskTracker,
-    no_more_results: CancellationToken,
-    destinations: Vec<Arc<dyn Destination>>,
+struct ConfigFile<'a> {
+    path: &'a Path,
+    at_start: Config,
 }
 
-impl Drain {
-    async fn finish(self) {
-        for stage in [&self.claims, &self.attempts.running] {
-            stage.close();
-            stage.wait().await;
-        }
-        self.no_more_results.cancel();
-        self.writers.close();
-        tokio::join!(self.writers.wait(), join_all(self.destinations.iter().map(|destination| destination.close())));
-    }
-}
-
-async fn start(
-    config: &Config,
-    pool: Arc<Pool>,
-    parts: Parts,
-    health: &Arc<Health>,
-    stopping: &CancellationToken,
-    tasks: &mut Tasks,
-) -> anyhow::Result<Drain> {
-    let store = Arc::new(open_store(pool, config).await?);
-    parts.check_columns(&store)?;
-    let metrics = &health.metrics;
-
-    let (claims, attempts, writers, no_more_results) = Default::default();
-    let destinations = parts.destinations.iter().map(|(_, destination)| destination.clone()).collect();
-    let drain = Drain { claims, attempts, writers, no_more_results, destinations };
-    if let Some((acks, notary)) = config.acks.as_ref().zip(parts.composer.notary.clone()) {
-        let (listener, recorder) = acks::start(acks, notary, store.clone(), metrics, stopping.clone())?;
-        tasks.spawn("the receipt listener", drain.writers.track_future(listener));
-        tasks.spawn("the receipt recorder", drain.writers.track_future(recorder));
-    }
-    let (results, queued_results) = mpsc::channel(QUEUED_RESULTS);
-    let (successors, queued_successors) = mpsc::channel(QUEUED_SUCCESSORS);
-    let context = Arc::new(Context {
-        store: store.clone(),
-        composer: parts.composer,
-        routing: Routing::new(config),
-        metrics: metrics.clone(),
-        rate: Rate::new(config.dispatch.rate_limit),
-        token_cleaner: TokenCleaner::default(),
-        timeout: *config.dispatch.timeout,
-        results,
-        successors,
-        keys_lost: true.into(),
-        binlog_since: None.into(),
-        broken: health.broken.clone(),
-        stopping: stopping.clone(),
-        attempts: drain.attempts.clone(),
-        holds: Holds::default(),
-    });
-    tasks.spawn(
-        "the settler",
-        drain.writers.track_future(settle_results(store.clone(), queued_results, drain.no_more_results.clone())),
-    );
-
-    tasks.spawn("an attempt", drain.attempts.clone().first_panic());
-
-    let (mut dispatchers, mut pollers) = (Vec::new(), Vec::new());
-    for (index, (name, destination)) in parts.destinations.into_iter().enumerate() {
-        let dispatcher = Dispatcher::new(context.clone(), index, name, destination, config);
-        let mut poller = Poller::new(dispatcher.clone(), *config.poller.interval);
-        // Rows that this poll does not see are known to be new. A failure shows again in the next.
-        let _ = poller.poll().await;
-        pollers.push(poller);
-        dispatchers.push(dispatcher);
-    }
-    // Nothing is claimed before here, so a stop during the start leaves every row as it was.
-    for (dispatcher, poller) in dispatchers.iter().zip(pollers) {
-        let check_interval = config.fcm.clone().unwrap_or_default().check_interval;
-        tasks.spawn("the credential check", dispatcher.clone().watch_credentials(*check_interval));
-        tasks.spawn("the failure policy's clock", dispatcher.limiter.clone().keep_time());
-        tasks.spawn("the search for probes", hint_newest_rows(dispatcher.clone()));
-        tasks.spawn("the hints' claims", drain.claims.track_future(dispatcher.clone().follow_hints()));
-        tasks.spawn("the poller", drain.claims.track_future(poller.run()));
+impl ConfigFile<'_> {
+    fn read_again(&self) -> anyhow::Result<Setup> {
+        let config = Config::load(self.path)?;
+        // The results that wait to be written are that table's.
+        ensure!(
+            config.outbox.table == self.at_start.outbox.table,
+            "outbox.table cannot change without a restart; restart, or change it back"
+        );
+        Setup::new(config)
     }
 
-    let router = Router::new(context, dispatchers);
-    tasks.spawn("the router", router.clone().run());
-    if store.is_ordered() {
-        tasks.spawn("the ordering keys' task", follow_keys(router.clone(), queued_successors, *config.poller.interval));
-    }
-    metrics.database_up.set(1);
-    tasks.spawn("the database check", monitor::watch_database(store.clone(), health.clone()));
-    tasks.spawn("the address check", monitor::watch_address(store.clone()));
-    tasks.spawn("the write check", monitor::watch_writes(store.clone()));
-    tasks.spawn("the backlog count", monitor::watch_backlog(router.clone()));
-    tasks.spawn("retention", retention::follow_schedule(store.clone(), config.retention.clone(), metrics.clone()));
-    let health = health.clone();
-    let started = move || {
-        health.set_started(true);
-        tracing::info!(version = env!("CARGO_PKG_VERSION"), "ready");
-    };
-    if config.binlog.enabled {
-        tasks.spawn("the binlog tailer", Tailer::new(router).run(started));
-    } else {
-        started();
-    }
-    Ok(drain)
-}
-
-/// Waits for a server that is not up yet. Any other error ends the start.
-async fn open_store(pool: Arc<Pool>, config: &Config) -> store::Result<Store> {
-    let open = || async {
-        let store = Store::open(pool.clone(), config).await?;
-        store.check_claims().await?;
-        store.check_receipts(config).await?;
-        Ok(store)
-    };
-    let mut last_warning = None;
-    open.retry(ConstantBuilder::new().with_delay(Duration::from_millis(500)).without_max_times())
-        .when(store::Error::is_temporary)
-        .notify(|error, _| {
-            if last_warning.replace(error.to_string()) != Some(error.to_string()) {
-                tracing::warn!(%error, "waiting for MySQL");
+    /// Does what is left to do once a configuration is in use, or has been refused.
+    fn conclude_reload(&self, result: anyhow::Result<Config>, health: &Health) {
+        match result {
+            Ok(config) => {
+                logging::set_level(config.log.level);
+                let changes = [
+                    ("http.listen", config.http.listen != self.at_start.http.listen),
+                    ("log.format", config.log.format != self.at_start.log.format),
+                ];
+                for (key, _) in changes.into_iter().filter(|(_, has_changed)| *has_changed) {
+                    tracing::warn!("{key} cannot change without a restart, and stays as it was");
+                }
+                health.set_reload_error(None);
+                tracing::info!("reloaded");
             }
-        })
-        .await
+            Err(error) => {
+                let error = format!("{error:#}");
+                tracing::error!(error, "the reload was refused; the relay goes on as it was");
+                health.set_reload_error(Some(error));
+            }
+        }
+    }
+}
+
+struct Relay {
+    config: Config,
+    delivery: Delivery,
+    /// Earlier deliveries that are finishing their sends.
+    stopping: TaskTracker,
+    shared: Shared,
+    store: watch::Sender<Arc<Store>>,
+    settler: TaskTracker,
+    no_more_results: CancellationToken,
+}
+
+impl Relay {
+    async fn start(
+        mut setup: Setup,
+        file: &ConfigFile<'_>,
+        hangups: &mut Signal,
+        health: &Arc<Health>,
+        tasks: &mut Tasks,
+    ) -> anyhow::Result<Self> {
+        let store = loop {
+            tokio::select! {
+                store = setup.wait_for_store(health) => break Arc::new(store?),
+                _ = hangups.recv() => {}
+            }
+            let result = file.read_again().map(|new| setup = new);
+            file.conclude_reload(result.map(|()| setup.config.clone()), health);
+        };
+        let (results, queued_results) = mpsc::channel(QUEUED_RESULTS);
+        let shared = Shared { health: health.clone(), results, attempts: AttemptTasks::default() };
+        let relay = Self {
+            config: setup.config.clone(),
+            delivery: Delivery::start(setup, store.clone(), &shared, None).await?,
+            stopping: TaskTracker::new(),
+            shared,
+            store: watch::Sender::new(store),
+            settler: TaskTracker::new(),
+            no_more_results: CancellationToken::new(),
+        };
+        let settler = settle_results(relay.store.subscribe(), queued_results, relay.no_more_results.clone());
+        tasks.spawn("the settler", relay.settler.track_future(settler));
+        tasks.spawn("an attempt", relay.shared.attempts.clone().first_panic());
+        Ok(relay)
+    }
+
+    async fn reload_until_failure(&mut self, file: &ConfigFile<'_>, hangups: &mut Signal) -> anyhow::Error {
+        loop {
+            tokio::select! {
+                failure = self.delivery.first_failure() => return failure,
+                _ = hangups.recv() => {}
+            }
+            let result = self.reload(file).await;
+            file.conclude_reload(result.map(|()| self.config.clone()), &self.shared.health);
+        }
+    }
+
+    async fn reload(&mut self, file: &ConfigFile<'_>) -> anyhow::Result<()> {
+        let setup = file.read_again()?;
+        let mut store = setup.open_store().await?;
+        store.succeed(&self.store.borrow());
+        let (store, config) = (Arc::new(store), setup.config.clone());
+        let delivery = Delivery::start(setup, store.clone(), &self.shared, Some(&self.delivery)).await?;
+
+        let earlier = std::mem::replace(&mut self.delivery, delivery);
+        let (old_router, router) = (earlier.router.clone(), self.delivery.router.clone());
+        let stopped = earlier.stop();
+        for name in
+            self.config.destination_names().into_iter().filter(|name| !config.destination_names().contains(name))
+        {
+            self.shared.health.metrics.remove_destination(name);
+        }
+        self.store.send_replace(store);
+        self.config = config;
+        self.stopping.spawn(async move {
+            stopped.await;
+            old_router.flush_logs();
+            // Those tasks had nobody to tell which rows come next.
+            router.sweep(Missed::AnyRows);
+        });
+        Ok(())
+    }
+
+    async fn stop(self) {
+        tracing::info!("stopping");
+        self.shared.health.set_stopping();
+        let router = self.delivery.router.clone();
+        self.stopping.spawn(self.delivery.stop());
+        let drain = async {
+            self.stopping.close();
+            self.stopping.wait().await;
+            self.no_more_results.cancel();
+            self.settler.close();
+            self.settler.wait().await;
+        };
+        if tokio::time::timeout(*self.config.dispatch.drain, drain).await.is_err() {
+            tracing::warn!("stopped before every result was written; those rows are retried when their leases end");
+        }
+        router.flush_logs();
+    }
 }

@@ -1,11 +1,8 @@
 //! Samples the database in the background, so that no scrape or probe waits on it.
 
-use std::{
-    sync::{Arc, atomic::Ordering::Relaxed},
-    time::Duration,
-};
+use std::{sync::Arc, time::Duration};
 
-use crate::{dispatch::Context, http::Health, intake::Router, store::Store};
+use crate::{dispatch::Context, health::Health, intake::Router, store::Store};
 
 const PING_INTERVAL: Duration = Duration::from_secs(1);
 const ADDRESS_INTERVAL: Duration = Duration::from_secs(2);
@@ -15,24 +12,19 @@ const BACKLOG_INTERVAL_PER_ROW: Duration = Duration::from_micros(200);
 const LONGEST_BACKLOG_INTERVAL: Duration = Duration::from_secs(60);
 
 /// Also keeps the relay's copy of the database's clock right, and notices a primary that turned read-only.
-pub async fn watch_database(store: Arc<Store>, health: Arc<Health>) {
-    let database_up = &health.metrics.database_up;
+pub async fn watch_database(context: Arc<Context>, health: Arc<Health>) {
+    let Context { store, refusals, metrics, .. } = &*context;
     loop {
-        match (store.pool.ping().await, database_up.get()) {
-            (Ok(()), 0) => {
-                database_up.set(1);
-                tracing::info!("MySQL is back");
-            }
-            (Err(error), 1) => {
-                database_up.set(0);
-                tracing::error!(%error, "lost MySQL");
-            }
+        let result = store.pool.ping().await;
+        match (&result, metrics.database_up.get()) {
+            (Ok(()), 0) => tracing::info!("MySQL is back"),
+            (Err(error), 1) => tracing::error!(%error, "lost MySQL"),
             _ => {}
         }
-        if health.broken.load.load(Relaxed) && store.load(&[]).await.is_ok() {
-            health.broken.load.store(false, Relaxed);
+        if refusals.load.get().is_some() && store.load(&[]).await.is_ok() {
+            refusals.load.record(None);
         }
-        health.export_readiness();
+        health.set_database(result);
         tokio::time::sleep(PING_INTERVAL).await;
     }
 }
@@ -55,19 +47,15 @@ pub async fn watch_writes(store: Arc<Store>) {
 }
 
 /// Also frees the held rows that it counts, once new rows have shown that the time zone is right.
-pub async fn watch_backlog(router: Arc<Router>) {
-    let Context { store, metrics, .. } = &*router.context;
+pub async fn watch_backlog(router: Arc<Router>, health: Arc<Health>) {
+    let store = &router.context.store;
     let mut is_zone_cleared = false;
     loop {
         let mut interval = BACKLOG_INTERVAL;
         is_zone_cleared |= store.take_zone_cleared();
         // On an error the gauges keep their values, and `database_up` or the poller tells why.
         if let Ok(Ok(backlog)) = tokio::time::timeout(LONGEST_BACKLOG_INTERVAL, store.backlog()).await {
-            metrics.pending_rows.set(backlog.pending as i64);
-            metrics.oldest_pending_age.set(backlog.oldest_age.as_secs_f64());
-            metrics.scheduled_rows.set(backlog.scheduled as i64);
-            metrics.slow_lane_rows.set(backlog.slow_lane as i64);
-            metrics.held_rows.set(backlog.held as i64);
+            health.set_backlog(backlog);
             let rows = (backlog.pending + backlog.scheduled) as f64;
             interval = BACKLOG_INTERVAL_PER_ROW.mul_f64(rows).clamp(BACKLOG_INTERVAL, LONGEST_BACKLOG_INTERVAL);
             is_zone_cleared &= backlog.held > 0;

@@ -2,17 +2,25 @@
 
 use std::{fmt, time::Duration};
 
+/// Starts the receiver's own words, which end a `last_error`.
+const REASON_MARK: &str = "; it said: ";
+const LONGEST_REASON: usize = 300;
+
 macro_rules! causes {
-    ($($(#[$doc:meta])* $name:ident = $code:literal,)*) => {
+    ($(#[doc = $meaning:literal] $name:ident = $code:literal,)*) => {
         /// The stable code that starts `last_error` and labels `failures_total`.
         #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
-        pub enum Cause { $($(#[$doc])* $name,)* }
+        pub enum Cause { $(#[doc = $meaning] $name,)* }
 
         impl Cause {
             pub const ALL: &[Cause] = &[$(Cause::$name,)*];
 
             pub fn code(self) -> &'static str {
                 match self { $(Cause::$name => $code,)* }
+            }
+
+            pub fn meaning(self) -> &'static str {
+                match self { $(Cause::$name => $meaning.trim_start(),)* }
             }
         }
     };
@@ -35,7 +43,7 @@ causes! {
     Internal = "INTERNAL",
     /// The destination answered another 5xx.
     Unavailable = "UNAVAILABLE",
-    /// No reply came within `dispatch.timeout`.
+    /// No reply came within dispatch.timeout.
     Timeout = "TIMEOUT",
     /// The connection failed.
     Transport = "TRANSPORT",
@@ -63,7 +71,7 @@ causes! {
     NoTopic = "NO_TOPIC",
     /// No queue is bound to the row's routing key.
     Unroutable = "UNROUTABLE",
-    /// A new row's `created_at` is off by a whole zone offset.
+    /// A new row's created_at is off by a whole zone offset.
     ZoneMismatch = "ZONE_MISMATCH",
     /// The row waits for an earlier row with its ordering key.
     Blocked = "BLOCKED",
@@ -84,8 +92,13 @@ impl Cause {
         Self::ALL.iter().copied().find(|cause| cause.code() == code)
     }
 
+    /// Such a row is handed back, again and again, until someone changes the set-up.
+    pub fn needs_configuration(self) -> bool {
+        matches!(self, Self::NoTemplate | Self::NoDestination | Self::NoTopic | Self::Unroutable | Self::LoadFailed)
+    }
+
     pub fn because(self, fault: Fault, detail: impl Into<String>) -> Failure {
-        Failure { fault, cause: self, detail: detail.into(), retry_after: None }
+        Failure { fault, cause: self, detail: detail.into(), reason: None, retry_after: None }
     }
 }
 
@@ -130,10 +143,32 @@ pub struct Failure {
     pub cause: Cause,
     /// For people. It never holds a token, a secret or message text.
     pub detail: String,
+    /// The start of the receiver's own words. They may quote the message, so they are stored and never logged.
+    reason: Option<Box<str>>,
     pub retry_after: Option<Duration>,
 }
 
+/// A stored `last_error` as it may be logged.
+pub fn without_reason(last_error: &str) -> &str {
+    last_error.split_once(REASON_MARK).map_or(last_error, |(start, _)| start)
+}
+
 impl Failure {
+    /// Keeps the start of `text`, on one line.
+    pub fn with_reason(self, text: &str) -> Self {
+        let words = text.split(|c: char| c.is_whitespace() || c.is_control()).filter(|word| !word.is_empty());
+        let line: String = words.flat_map(|word| word.chars().chain([' '])).take(LONGEST_REASON).collect();
+        Self { reason: (!line.is_empty()).then(|| line.trim_end().into()), ..self }
+    }
+
+    /// What follows the code in `last_error`.
+    pub fn stored_detail(&self) -> String {
+        match &self.reason {
+            Some(reason) => format!("{}{REASON_MARK}{reason}", self.detail),
+            None => self.detail.clone(),
+        }
+    }
+
     pub fn retry_after(self, retry_after: Option<Duration>) -> Self {
         Self { retry_after, ..self }
     }

@@ -60,10 +60,6 @@ impl Policies {
         }
     }
 
-    pub fn shortest_ttl(&self) -> Option<Duration> {
-        self.by_kind.values().chain([&self.default]).filter_map(|policy| policy.ttl).min()
-    }
-
     pub fn of(&self, kind: Option<&str>) -> &Policy {
         kind.and_then(|kind| self.by_kind.get(kind)).unwrap_or(&self.default)
     }
@@ -78,13 +74,21 @@ pub struct Change {
     pub next_retry_at: Option<Time>,
     pub last_error: Option<String>,
     pub accepted: AcceptedDevices,
+    /// What the history is to keep.
+    pub failed_attempt: Option<Box<FailedAttempt>>,
+}
+
+#[derive(Debug, Clone, PartialEq)]
+pub struct FailedAttempt {
+    pub at: Time,
+    pub failure: Failure,
 }
 
 impl Change {
     pub fn ended(row: &Row, status: Status, last_error: Option<String>) -> Self {
         // A replay of a cancelled row must still know them.
         let accepted = if status == Status::Sent { AcceptedDevices::default() } else { row.accepted.clone() };
-        Self { status, retry_count: row.retry_count, next_retry_at: None, last_error, accepted }
+        Self { status, retry_count: row.retry_count, next_retry_at: None, last_error, accepted, failed_attempt: None }
     }
 
     pub fn is_lease(&self) -> bool {
@@ -137,7 +141,16 @@ impl Settlement {
             None if row.state == RowState::Leased => "; the last try's outcome is unknown".to_owned(),
             None => String::new(),
         };
-        Self::given_up(row, Status::Expired, Cause::Expired, format!("{}: the TTL ended{last}", Cause::Expired))
+        let untried = if row.was_tried() { "" } else { ", and the row was never tried" };
+        let last_error = format!("{}: the TTL ended{untried}{last}", Cause::Expired);
+        Self::given_up(row, Status::Expired, Cause::Expired, last_error)
+    }
+
+    /// Adds why a row expired untried, unless its earlier `last_error` tells.
+    pub fn explain_expiry(&mut self, row: &Row, why: impl FnOnce() -> &'static str) {
+        if self.disposition == Disposition::Expired && !row.was_tried() && row.last_error.is_none() {
+            self.change.last_error.get_or_insert_default().extend([": ", why()]);
+        }
     }
 
     /// The row is SENT all the same if one of its devices has accepted it.
@@ -160,22 +173,33 @@ pub fn after_attempt(row: &Row, outcome: &Outcome, policy: &Policy, now: Time, j
             change: Change::ended(row, Status::Sent, None),
         };
     };
+    let mut settlement = after_failure(row, failure, policy, now, jitter);
+    // A row that waits for the set-up would add an entry every 30 s, without end.
+    let is_repeat = failure.cause.needs_configuration() && row.cause() == Some(failure.cause);
+    if !is_repeat && !matches!(failure.cause, Cause::NotStarted | Cause::Expired) {
+        settlement.change.failed_attempt = Some(FailedAttempt { at: now, failure: failure.clone() }.into());
+    }
+    settlement
+}
+
+fn after_failure(row: &Row, failure: &Failure, policy: &Policy, now: Time, jitter: f64) -> Settlement {
+    let (cause, detail) = (failure.cause, failure.stored_detail());
     let expiry = row.expiry(policy.ttl).unwrap_or(Time::MAX_UTC);
     let retries = row.retry_count as usize;
     let asked_wait = failure.retry_after.unwrap_or_default();
 
-    let settle = |disposition, change| Settlement { disposition, cause: Some(failure.cause), change };
-    let fail = || Settlement::given_up(row, Status::Failed, failure.cause, failure.to_string());
+    let settle = |disposition, change| Settlement { disposition, cause: Some(cause), change };
+    let fail = || Settlement::given_up(row, Status::Failed, cause, format!("{cause}: {detail}"));
     let wait = |until: Time, retries_spent: usize| {
         let slow = policy.slow_lane.is_some() && retries_spent > policy.backoff.len();
         let mark = if slow { SLOW_LANE_MARK } else { "" };
-        Change::waiting(row, Some(until), Some(format!("{}{mark}: {}", failure.cause, failure.detail)))
+        Change::waiting(row, Some(until), Some(format!("{cause}{mark}: {detail}")))
     };
     let hand_back =
         |delay: Duration| settle(Disposition::HandedBack, wait((now + delay.max(asked_wait)).min(expiry), retries));
 
     match failure.fault {
-        _ if failure.cause == Cause::Expired => Settlement::expired(row),
+        _ if cause == Cause::Expired => Settlement::expired(row),
         Fault::Permanent | Fault::DeadToken => fail(),
         Fault::Nobody => hand_back(Duration::ZERO),
         Fault::Overload => hand_back(SHORTEST_HAND_BACK),
@@ -196,8 +220,8 @@ pub fn after_attempt(row: &Row, outcome: &Outcome, policy: &Policy, now: Time, j
             let planned = now + step.max(asked_wait);
             if planned >= expiry {
                 let last_error =
-                    format!("{}: the next try would be past the TTL; before that: {failure}", Cause::Expired);
-                return Settlement::given_up(row, Status::Expired, failure.cause, last_error);
+                    format!("{}: the next try would be past the TTL; before that: {cause}: {detail}", Cause::Expired);
+                return Settlement::given_up(row, Status::Expired, cause, last_error);
             }
             let jittered = now + step.mul_f64(1.0 + JITTER * (2.0 * jitter - 1.0)).max(asked_wait);
             let due = jittered.min(planned.max(expiry - EXPIRY_MARGIN));

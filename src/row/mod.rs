@@ -14,10 +14,10 @@ use chrono::{DateTime, NaiveDateTime, Utc};
 pub use self::{
     devices::{ACCEPTED_MARK, AcceptedDevices, MOST_DEVICES},
     due::{Rules, Verdict},
-    failure::{Cause, Failure, Fault},
-    life::{Change, Disposition, Outcome, Policies, Policy, SLOW_LANE_MARK, Settlement, after_attempt},
+    failure::{Cause, Failure, Fault, without_reason},
+    life::{Change, Disposition, FailedAttempt, Outcome, Policies, Policy, SLOW_LANE_MARK, Settlement, after_attempt},
     source::Source,
-    zone::{Newness, ZoneGuard, format_offset, hold_mark, zone_offset},
+    zone::{Newness, ZoneGuard, format_offset, hold_mark, offset_of, zone_offset},
 };
 
 /// An instant on the database's clock.

@@ -131,6 +131,11 @@ pub fn zone_offset(created_at: Time, written: RangeInclusive<Time>) -> Option<Ti
     (offset.abs() <= WIDEST_OFFSET && written.contains(&(created_at - offset))).then_some(offset)
 }
 
+/// How far the zone's clocks are ahead of UTC at that time.
+pub fn offset_of(zone: Tz, time: Time) -> TimeDelta {
+    time.with_timezone(&zone).naive_local() - time.naive_utc()
+}
+
 /// As in `+09:00`.
 pub fn format_offset(offset: TimeDelta) -> String {
     let sign = if offset < TimeDelta::zero() { '-' } else { '+' };

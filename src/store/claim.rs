@@ -79,12 +79,14 @@ impl Store {
 }
 
 impl ClaimTransaction {
-    /// It expires and holds rows even with no capacity. After an error the transaction is lost.
+    /// It expires and holds rows even with no capacity. `why_untried` says what kept a row from a try until its TTL
+    /// ended. After an error the transaction is lost.
     pub async fn claim(
         &mut self,
         ids: &[RowId],
         capacity: Capacity,
         newness: impl Fn(&RowId) -> Newness,
+        why_untried: impl Fn(&Row) -> &'static str,
     ) -> Result<ClaimOutcome> {
         let store = self.store.clone();
         let mut outcome = ClaimOutcome::default();
@@ -98,7 +100,8 @@ impl ClaimTransaction {
         for (row, verdict) in self.judge(rows, now, newness) {
             match verdict {
                 Verdict::Send => due.push(row),
-                Verdict::Settle(settlement) => {
+                Verdict::Settle(mut settlement) => {
+                    settlement.explain_expiry(&row, || why_untried(&row));
                     self.change(row.clone(), settlement.change.clone(), now);
                     outcome.settled.push((row, settlement));
                 }
@@ -148,7 +151,7 @@ impl ClaimTransaction {
         let Some((newest, _)) = results.last() else { return Ok(()) };
         let (table, now) = (self.store.table(), newest.now());
         let writes: Vec<_> = results.iter().map(|(claimed, change)| table.write(&claimed.row, change, now)).collect();
-        if table.try_updates(&mut self.session, &writes).await?.is_none() {
+        if table.try_writes(&mut self.session, &writes, self.store.history.as_ref()).await?.is_none() {
             self.written.extend(writes.iter().map(|write| write.id.clone()));
         }
         Ok(())
@@ -167,7 +170,8 @@ impl ClaimTransaction {
         }))
         .chain(changes.values().map(|(row, change, now)| table.write(row, change, *now)))
         .collect();
-        let refused = table.commit(session, &writes, if held_keys.has_locks() { RELEASE_KEYS } else { "" }).await?;
+        let afterwards = if held_keys.has_locks() { RELEASE_KEYS } else { "" };
+        let refused = table.commit(session, &writes, store.history.as_ref(), afterwards).await?;
         for (claimed, result) in rows {
             claimed.has_lease.store(result.is_none() && !refused.contains_key(&claimed.row.id), Relaxed);
         }

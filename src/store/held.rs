@@ -29,7 +29,7 @@ impl Store {
             let reason = format!("{}: it was held, but other new rows show no wrong time zone", Cause::NotStarted);
             let change = Change::waiting(first, Some(now), Some(reason));
             let writes: Vec<_> = rows.iter().map(|row| table.write(row, &change, now)).collect();
-            count += rows.len() - table.commit(session, &writes, "").await?.len();
+            count += rows.len() - table.commit(session, &writes, None, "").await?.len();
         }
         Ok(count)
     }

@@ -21,6 +21,23 @@ pub(super) struct Position {
     pub id: RowId,
 }
 
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(super) enum Direction {
+    Ascending,
+    Descending,
+}
+
+impl Direction {
+    pub fn keyword(self) -> &'static str {
+        if self == Self::Ascending { "ASC" } else { "DESC" }
+    }
+
+    /// The condition that a row's id comes after `last`.
+    pub fn id_after(self, id: &str, last: &RowId) -> String {
+        format!("{id} {} {}", if self == Self::Ascending { ">" } else { "<" }, id_literal(last))
+    }
+}
+
 impl fmt::Display for SortedIndex {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(&self.name)
@@ -29,9 +46,9 @@ impl fmt::Display for SortedIndex {
 
 impl SortedIndex {
     /// What follows ORDER BY. `first` is the first column whose value the query leaves open.
-    pub fn order(&self, first: &str, id: &str, direction: &str) -> String {
+    pub fn order(&self, first: &str, id: &str, direction: Direction) -> String {
         let columns = [first].into_iter().chain(self.tail.iter().map(String::as_str)).chain([id]);
-        columns.map(|column| format!("{column} {direction}")).collect::<Vec<_>>().join(", ")
+        columns.map(|column| format!("{column} {}", direction.keyword())).collect::<Vec<_>>().join(", ")
     }
 
     /// The end of a select list, for [`SortedIndex::read_tail`].
@@ -44,12 +61,16 @@ impl SortedIndex {
     }
 
     /// The condition that a row comes after `position`. NULL sorts first.
-    pub fn after(&self, first: &str, id: &str, position: &Position) -> String {
+    pub fn after(&self, first: &str, id: &str, position: &Position, direction: Direction) -> String {
         let tail = self.tail.iter().map(String::as_str).zip(&position.tail);
-        let later_id = format!("{id} > {}", id_literal(&position.id));
-        [(first, &position.first)].into_iter().chain(tail).rfold(later_id, |rest, (column, value)| match value {
-            Some(value) => format!("({column} > {value} OR ({column} = {value} AND {rest}))"),
-            None => format!("({column} IS NOT NULL OR ({column} IS NULL AND {rest}))"),
+        let columns = [(first, &position.first)].into_iter().chain(tail);
+        columns.rfold(direction.id_after(id, &position.id), |rest, (column, value)| match (value, direction) {
+            (Some(value), Direction::Ascending) => format!("({column} > {value} OR ({column} = {value} AND {rest}))"),
+            (None, Direction::Ascending) => format!("({column} IS NOT NULL OR ({column} IS NULL AND {rest}))"),
+            (Some(value), Direction::Descending) => {
+                format!("({column} IS NULL OR {column} < {value} OR ({column} = {value} AND {rest}))")
+            }
+            (None, Direction::Descending) => format!("({column} IS NULL AND {rest})"),
         })
     }
 }

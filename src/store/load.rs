@@ -8,7 +8,7 @@ use mysql_common::named_params::ParsedNamedParams;
 use super::{
     Error, Result, Store,
     pool::Session,
-    sql::{Cells, id_list},
+    sql::{Cells, id_list, identifier, literal},
     table::Table,
 };
 use crate::{
@@ -161,6 +161,32 @@ impl Store {
             .surviving_refusals()
             .each_row(&self.statements.load.replace(IDS, &id_list(ids)), add)
             .await?;
+        Ok(loaded)
+    }
+
+    /// Only some of the load query's columns, for its rows that have exactly these `texts` in others.
+    pub async fn load_columns<'a>(
+        &self,
+        ids: impl IntoIterator<Item = &'a RowId>,
+        columns: &[&str],
+        texts: &[(String, String)],
+    ) -> Result<HashMap<RowId, Vec<Source>>> {
+        let (table, load) = (self.table(), self.statements.load.replace(IDS, &id_list(ids)));
+        let selected: String = columns.iter().map(|name| format!(", {}", identifier(name))).collect();
+        let has_text = |(name, text): &(String, String)| {
+            format!(" AND CAST(CAST({} AS CHAR) AS BINARY) = {}", identifier(name), literal(text))
+        };
+        let conditions: String = texts.iter().map(has_text).collect();
+        // The line break ends a comment in the user's text.
+        let sql = format!("SELECT id{selected} FROM ({load}\n) relay_loaded WHERE TRUE{conditions}");
+
+        let columns: Arc<[String]> = columns.iter().map(|name| (*name).to_owned()).collect();
+        let mut loaded = HashMap::<_, Vec<_>>::new();
+        for mut cells in self.pool.session().await?.rows(&sql).await? {
+            let id = table.read_id(&mut cells)?;
+            let values = columns.iter().map(|_| cells.bytes()).collect();
+            loaded.entry(id).or_default().push(Source { values, columns: columns.clone() });
+        }
         Ok(loaded)
     }
 

@@ -6,7 +6,7 @@ use std::{
 };
 
 use super::{Filter, Result, Store, table::Table, time_column::TimeColumn};
-use crate::row::{Cause, Change, Row, RowId, Status, Time};
+use crate::row::{Cause, Change, Row, RowId, Source, Status, Time};
 
 const FRESH_EXPIRY_WITHOUT_TTL: Duration = Duration::from_secs(86_400);
 
@@ -17,7 +17,15 @@ pub enum Mend {
 }
 
 impl Mend {
-    /// The statuses that it applies to.
+    /// The statuses that it can apply to. A sent row is replayed only if its status is named.
+    pub fn allowed_statuses(self) -> &'static [Status] {
+        match self {
+            Self::Replay => &Status::ENDED,
+            Self::Cancel => &[Status::Pending],
+        }
+    }
+
+    /// The statuses that it applies to unless others are named.
     pub fn statuses(self) -> &'static [Status] {
         match self {
             Self::Replay => &[Status::Failed, Status::Expired],
@@ -48,7 +56,7 @@ impl Store {
         record: impl FnOnce(&[Row]),
     ) -> Result<Mended> {
         let table = self.table();
-        let allowed = mend.statuses().iter().filter(|status| statuses.contains(status));
+        let allowed = mend.allowed_statuses().iter().filter(|status| statuses.contains(status));
         let matches =
             allowed.fold("FALSE".to_owned(), |any, status| format!("{any} OR ({})", table.matches(*status, filter)));
         let lock = format!(
@@ -57,6 +65,12 @@ impl Store {
             table.by_id(),
             table.has_id(ids)
         );
+
+        let kinds =
+            match mend == Mend::Replay && self.replay_needs_kinds() && self.source_columns().contains(&"kind".into()) {
+                true => self.load_columns(ids, &["kind"], &[]).await?,
+                false => HashMap::new(),
+            };
 
         let mut session = self.pool.transaction().await?;
         let (mut mended, mut skipped) = (Mended::default(), ids.iter().collect::<HashSet<_>>());
@@ -77,7 +91,7 @@ impl Store {
         let (mut statements, changes): (_, Vec<_>) = match mend {
             Mend::Replay => {
                 let change = |row| replayed(row, table.next_retry_at.stamp(None, now));
-                (self.restart_ttls(&table, rows, now), rows.iter().map(change).collect())
+                (self.restart_ttls(&table, rows, &kinds, now), rows.iter().map(change).collect())
             }
             Mend::Cancel => (String::new(), rows.iter().map(cancelled).collect()),
         };
@@ -89,23 +103,30 @@ impl Store {
         Ok(mended)
     }
 
+    /// Whether a replay must run the load query, because only some kinds have a TTL that runs from `created_at`.
+    pub fn replay_needs_kinds(&self) -> bool {
+        let policies = &self.rules.policies;
+        self.table().expires_at.is_none() && policies.longest_ttl.is_some() && policies.unloaded.ttl.is_none()
+    }
+
     /// UPDATE statements, each ended by a semicolon, that start the TTL of these rows afresh.
-    fn restart_ttls(&self, table: &Table, rows: &[Row], now: Time) -> String {
+    fn restart_ttls(&self, table: &Table, rows: &[Row], kinds: &HashMap<RowId, Vec<Source>>, now: Time) -> String {
         let mut alike: HashMap<String, Vec<&RowId>> = HashMap::new();
         for row in rows {
-            alike.entry(self.fresh_ttl(table, row, now)).or_default().push(&row.id);
+            let kind = kinds.get(&row.id).and_then(|sources| sources[0].kind());
+            alike.entry(self.fresh_ttl(table, row, kind, now)).or_default().push(&row.id);
         }
         let update =
             |(assignments, ids)| format!("UPDATE {} SET {assignments} WHERE {};", table.by_id(), table.has_id(ids));
         alike.into_iter().filter(|(assignments, _)| !assignments.is_empty()).map(update).collect()
     }
 
-    fn fresh_ttl(&self, table: &Table, row: &Row, now: Time) -> String {
+    fn fresh_ttl(&self, table: &Table, row: &Row, kind: Option<&str>, now: Time) -> String {
         let set = |column: &TimeColumn, time| format!("{column} = {}", column.literal(column.stamp(None, time)));
         let ttl = self.rules.policies.longest_ttl;
         let Some(expires_at) = &table.expires_at else {
             // It is part of the message's id, so it moves only where a TTL runs from it.
-            return ttl.map(|_| set(&table.created_at, now)).unwrap_or_default();
+            return self.rules.policies.of(kind).ttl.map(|_| set(&table.created_at, now)).unwrap_or_default();
         };
 
         let scheduled = still_scheduled(row, now);

@@ -11,7 +11,7 @@ use super::{
     sql::{identifier, literal},
 };
 
-const HISTORY: &str = "outbox_relay_migrations";
+const APPLIED: &str = "outbox_relay_migrations";
 /// An ALTER waits for the table's open transactions, and meanwhile every writer waits for the ALTER.
 pub(super) const BRIEF_LOCK_WAIT: &str = "SET lock_wait_timeout = 1";
 const LOCK_WAIT_SECONDS: u32 = 300;
@@ -45,7 +45,13 @@ impl Migrations {
     pub const RECEIPTS: Self = Self {
         name: "outbox_receipts",
         if_taken: "set another acks.table",
-        steps: &[Step { sql: include_str!("../../migrations/receipts/0001_create.sql"), column: "outbox_table" }],
+        steps: &[Step { sql: include_str!("../../migrations/receipts/0001_create.sql"), column: "confirmed_at" }],
+    };
+
+    pub const HISTORY: Self = Self {
+        name: "outbox_history",
+        if_taken: "set another history.table",
+        steps: &[Step { sql: include_str!("../../migrations/history/0001_create.sql"), column: "failed_at" }],
     };
 }
 
@@ -64,18 +70,18 @@ impl Pool {
         if !session.row(&lock).await?.flag() {
             return Err(Error::Unavailable("another `migrate` is still running".into()));
         }
-        let create_history = format!(
-            "CREATE TABLE IF NOT EXISTS {HISTORY} (table_name VARCHAR(64) NOT NULL, version INT NOT NULL, \
+        let create_applied = format!(
+            "CREATE TABLE IF NOT EXISTS {APPLIED} (table_name VARCHAR(64) NOT NULL, version INT NOT NULL, \
              applied_at TIMESTAMP NOT NULL DEFAULT CURRENT_TIMESTAMP, PRIMARY KEY (table_name, version))"
         );
-        session.execute(&create_history).await?;
+        session.execute(&create_applied).await?;
         let name = literal(table);
         let state = format!(
-            "SELECT (SELECT MAX(version) FROM {HISTORY} WHERE table_name = {name}), \
+            "SELECT (SELECT MAX(version) FROM {APPLIED} WHERE table_name = {name}), \
              EXISTS (SELECT 1 FROM information_schema.tables WHERE table_schema = DATABASE() AND table_name = {name})"
         );
         let mut state = session.row(&state).await?;
-        // The history of a table that has since been dropped does not count.
+        // The record of a table that has since been dropped does not count.
         let current = state.number::<usize>().filter(|_| state.flag()).unwrap_or(0);
         if current > migrations.steps.len() {
             return Err(Error::Unfit(format!(
@@ -99,7 +105,7 @@ impl Pool {
                 return Err(Error::Unfit(format!("`{table}` exists and is not the relay's; {}", migrations.if_taken)));
             }
             session
-                .execute(&format!("INSERT IGNORE INTO {HISTORY} (table_name, version) VALUES ({name}, {version})"))
+                .execute(&format!("INSERT IGNORE INTO {APPLIED} (table_name, version) VALUES ({name}, {version})"))
                 .await?;
             applied.push(version);
         }

@@ -10,9 +10,11 @@ mod claim;
 mod claimed;
 mod clock;
 mod error;
+mod filter;
 mod find;
 mod grace;
 mod held;
+mod history;
 mod ids;
 mod keyset;
 mod load;
@@ -30,6 +32,7 @@ mod rows;
 mod runs;
 mod scan;
 mod schema;
+mod search;
 mod settle;
 mod sql;
 mod state;
@@ -50,7 +53,9 @@ pub use self::{
     claim::{Capacity, ClaimOutcome, ClaimTransaction, Committed},
     claimed::Claimed,
     error::{Error, Result},
-    find::{COUNT_LIMIT, Filter, Walk},
+    filter::{DestinationFilter, Filter},
+    find::{COUNT_LIMIT, Walk},
+    history::HistoryEntry,
     ids::IdType,
     load::Loaded,
     migrations::Migrations,
@@ -59,11 +64,12 @@ pub use self::{
     row_events::{IdLayout, InsertedIds, KEEP_THE_ROWS},
     runs::Successor,
     scan::{Cursor, Route},
+    search::{Cutoff, Found, MOST_ROWS_READ},
     settle::Settled,
 };
 use self::{
-    claim::Quarantine, claimed::InProgress, load::Statements, pool::Session, runs::RunningKeys, scan::KnownRoutes,
-    schema::Schema, table::Table,
+    claim::Quarantine, claimed::InProgress, history::History, load::Statements, pool::Session, runs::RunningKeys,
+    scan::KnownRoutes, schema::Schema, table::Table,
 };
 use crate::{
     config::{Config, Outbox},
@@ -77,6 +83,7 @@ pub struct Store {
     outbox: Outbox,
     table: RwLock<Arc<Table>>,
     statements: Statements,
+    history: Option<History>,
     zone_guard: Mutex<ZoneGuard>,
     quarantine: Mutex<Quarantine>,
     in_progress: InProgress,
@@ -109,12 +116,18 @@ impl Store {
             outbox: config.outbox.clone(),
             table: RwLock::new(Arc::new(table)),
             statements,
+            history: History::configured(config),
             zone_guard: Mutex::default(),
             quarantine: Mutex::default(),
             in_progress: InProgress::default(),
             running_keys: Mutex::default(),
             known_routes: Default::default(),
         })
+    }
+
+    /// After a reload, no claim takes the rows that are still at work under the earlier configuration.
+    pub fn succeed(&mut self, earlier: &Self) {
+        self.in_progress = earlier.in_progress.clone();
     }
 
     /// Checks that the user may claim rows, and that the server can.
@@ -155,6 +168,11 @@ impl Store {
         let table = inspect(&mut self.pool.session().await?, &self.outbox, self.rules.zone, self.rules.lease).await?;
         *self.table.write() = Arc::new(table);
         Ok(())
+    }
+
+    /// As in `shop.outbox`.
+    pub fn table_name(&self) -> String {
+        format!("{}.{}", self.pool.address.database(), self.outbox.table)
     }
 
     pub fn now(&self) -> Time {

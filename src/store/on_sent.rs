@@ -1,11 +1,9 @@
 //! Marks a sent row as its application would, in the statement that records the send.
 
-use chrono::{Offset, TimeDelta};
-
 use super::{Error, Result, pool::Session, table::Table};
 use crate::{
     config::OnSent,
-    row::{Status, Time, format_offset},
+    row::{Status, Time, format_offset, offset_of},
 };
 
 impl Table {
@@ -16,7 +14,7 @@ impl Table {
             OnSent::Assign(assignments) => assignments,
         };
         // NOW() is to be the application's. A value that a column cannot hold is to fail, and not to be cut.
-        let offset = TimeDelta::seconds(now.with_timezone(&self.zone).offset().fix().local_minus_utc().into());
+        let offset = offset_of(self.zone, now);
         let (zone, mode) = (format!("time_zone = '{}'", format_offset(offset)), "sql_mode = 'STRICT_ALL_TABLES'");
         // Each server takes the other's form for a comment. The line break ends a comment in the user's text.
         format!(

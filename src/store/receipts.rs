@@ -40,10 +40,9 @@ impl Store {
     /// With `[acks]`, checks that the side table exists, and that the user may do there what a relay does.
     pub async fn check_receipts(&self, config: &Config) -> Result<()> {
         let Some(table) = config.acks.as_ref().map(|acks| self.receipts(acks)) else { return Ok(()) };
-        let purges = config.retention.as_ref().is_some_and(|retention| retention.schedule.is_some());
         let sample = Receipt { id: String::new(), sent_at: self.now(), confirmed_at: self.now() };
         let mut statements = vec![table.select("sent", "FALSE"), table.insert([&sample])];
-        statements.extend(purges.then(|| table.deletion(&[sample])));
+        statements.extend(config.purges_on_schedule().then(|| table.deletion(&[sample])));
         let mut session = self.pool.session().await?;
         for statement in statements {
             session.prepare(&statement).await.map_err(|error| table.explain(error))?;

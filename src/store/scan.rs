@@ -9,7 +9,7 @@ use chrono::NaiveDateTime;
 
 use super::{
     Result, Store,
-    keyset::Position,
+    keyset::{Direction, Position},
     sql::{id_list, literal, time_literal},
     table::Table,
 };
@@ -79,9 +79,9 @@ impl Table {
         let place = match &after.0 {
             Place::Start => "TRUE".to_owned(),
             Place::From(time) => format!("{next} >= {}", next.literal(*time)),
-            Place::After(position) => self.due_index.after(&next.name, id, position),
+            Place::After(position) => self.due_index.after(&next.name, id, position, Direction::Ascending),
         };
-        let order = self.due_index.order(&next.name, id, "ASC");
+        let order = self.due_index.order(&next.name, id, Direction::Ascending);
         format!("{} AND {place} AND {condition} ORDER BY {order} LIMIT {limit}", self.pending_on(route))
     }
 
@@ -245,8 +245,10 @@ impl Store {
         places.dedup();
         places.extend(next.nullable.then(|| format!("{next} IS NULL")));
         let (columns, rows) = (table.row_columns(), table.pending_on(route));
-        let (is_new, newest_first) =
-            (table.is_in(RowState::New), format!("ORDER BY {}", table.due_index.order(&next.name, id, "DESC")));
+        let (is_new, newest_first) = (
+            table.is_in(RowState::New),
+            format!("ORDER BY {}", table.due_index.order(&next.name, id, Direction::Descending)),
+        );
         let select = |place| {
             format!(
                 "SELECT {columns} FROM ( \

@@ -108,7 +108,7 @@ impl Store {
             }
             states.push(state);
         }
-        let refused = table.commit(session, &writes, "").await?;
+        let refused = table.commit(session, &writes, self.history.as_ref(), "").await?;
         for (id, state) in ids().zip(&mut states).filter(|_| !refused.is_empty()) {
             if let Some(error) = refused.get(id) {
                 *state = Settled::Refused(error.to_string());

@@ -4,6 +4,7 @@ use std::{collections::HashMap, fmt::Write};
 
 use super::{
     Claimed, Error, Result,
+    history::History,
     pool::Session,
     sql::{id_literal, literal},
     table::Table,
@@ -24,6 +25,13 @@ pub(super) struct RowWrite<'a> {
     pub retry_count: u32,
     pub stored_retry_count: u32,
     pub updated_at: Time,
+}
+
+impl RowWrite<'_> {
+    /// Those that may differ within one statement.
+    fn values(&self) -> impl PartialEq {
+        (&self.change.last_error, &self.change.accepted, self.change.next_retry_at, self.updated_at)
+    }
 }
 
 impl Table {
@@ -50,12 +58,13 @@ impl Table {
         &self,
         session: Session,
         writes: &[RowWrite<'_>],
+        history: Option<&History>,
         afterwards: &str,
     ) -> Result<HashMap<RowId, Error>> {
         let mut session = session.surviving_refusals();
         let mut refusals = HashMap::new();
-        let updates = if writes.is_empty() { String::new() } else { self.revocable_updates(writes) };
-        match session.commit_then(&updates, afterwards).await {
+        let statements = if writes.is_empty() { String::new() } else { self.revocable_writes(writes, history) };
+        match session.commit_then(&statements, afterwards).await {
             Err(Error::Refused { .. }) if !writes.is_empty() => session.execute(UNDO).await?,
             result => return result.map(|()| refusals),
         };
@@ -64,7 +73,7 @@ impl Table {
 
         let mut batches = vec![writes];
         while let Some(batch) = batches.pop() {
-            let Some(error) = self.try_updates(&mut session, batch).await? else { continue };
+            let Some(error) = self.try_writes(&mut session, batch, None).await? else { continue };
             let [write] = batch else {
                 batches.extend(batch.chunks(batch.len().div_ceil(2)));
                 continue;
@@ -72,25 +81,34 @@ impl Table {
             // The table may cap the count. One of 0 would not mark a lease.
             let capped = RowWrite { retry_count: write.stored_retry_count, ..*write };
             if !(1..write.retry_count).contains(&capped.retry_count)
-                || self.try_updates(&mut session, &[capped]).await?.is_some()
+                || self.try_writes(&mut session, &[capped], None).await?.is_some()
             {
                 refusals.insert(write.id.clone(), error);
             }
+        }
+        if let Some(history) = history {
+            history.try_insert(&mut session, writes.iter().filter(|write| !refusals.contains_key(write.id))).await?;
         }
         session.commit_then("", afterwards).await?;
         Ok(refusals)
     }
 
     /// Returns the server's refusal, if there is one. Then nothing is changed.
-    pub async fn try_updates(&self, session: &mut Session, writes: &[RowWrite<'_>]) -> Result<Option<Error>> {
-        match session.execute(&self.revocable_updates(writes)).await {
+    pub async fn try_writes(
+        &self,
+        session: &mut Session,
+        writes: &[RowWrite<'_>],
+        history: Option<&History>,
+    ) -> Result<Option<Error>> {
+        match session.execute(&self.revocable_writes(writes, history)).await {
             Err(error @ Error::Refused { .. }) => session.execute(UNDO).await.map(|_| Some(error.without_data())),
             result => result.map(|_| None),
         }
     }
 
-    fn revocable_updates(&self, writes: &[RowWrite<'_>]) -> String {
-        format!("SAVEPOINT before_writes;{}", self.updates(writes.to_vec()))
+    fn revocable_writes(&self, writes: &[RowWrite<'_>], history: Option<&History>) -> String {
+        let insert = history.map(|history| history.insert_for(writes)).unwrap_or_default();
+        format!("SAVEPOINT before_writes;{}{insert}", self.updates(writes.to_vec()))
     }
 
     /// Needs all that a write needs, and changes nothing.
@@ -108,8 +126,7 @@ impl Table {
         writes.sort_unstable_by_key(|write| (shape(write), write.id));
         let mut sql = String::new();
         for group in writes.chunk_by(|a, b| shape(a) == shape(b)) {
-            let is_uniform =
-                group.iter().all(|write| (write.change, write.updated_at) == (group[0].change, group[0].updated_at));
+            let is_uniform = group.iter().all(|write| write.values() == group[0].values());
             sql.extend(group.chunks(if is_uniform { group.len() } else { LONGEST_CASE }).map(|rows| self.update(rows)));
         }
         sql

@@ -353,3 +353,19 @@ async fn a_configuration_that_cannot_work_is_refused_with_the_fix() {
     let listing = setting.outbox.relay().output(&["list", "--unconfirmed"]).await;
     assert!(listing.stderr.contains("has no [acks]"), "{listing:?}");
 }
+
+#[tokio::test]
+async fn a_reload_keeps_the_listeners_port_and_takes_new_secrets() {
+    let setting = Setting::new().await;
+    let secrets = setting.outbox.write_file("secrets", SECRET);
+    let relay = setting.command.clone().unset("acks.secrets").set("acks.secrets_file", secrets.display()).start().await;
+    let (device, (_, old_receipt)) = (Device::of(&relay).await, setting.push().await);
+
+    setting.outbox.write_file("secrets", NEW_SECRET);
+    relay.reload().await;
+
+    let (_, new_receipt) = setting.push().await;
+    assert_eq!(device.post(&new_receipt).await, 204);
+    assert_ne!(device.post(&old_receipt).await, 204);
+    assert_eq!(setting.recorded().await, 1);
+}

@@ -1,4 +1,4 @@
-//! The status page, the health check, replication lag, the alerts, the dashboard, and their docs.
+//! The health check, replication lag, the alerts, the dashboard, and their docs.
 
 use std::{
     collections::BTreeSet,
@@ -9,10 +9,7 @@ use std::{
 
 use outbox_relay::row::Cause;
 use serde_json::Value;
-use testkit::{
-    Mysql, Process, Proxy, Push, Relay, Reply, ReservedPort, Stack, Status, Wait, eventually, eventually_some,
-    scratch_dir,
-};
+use testkit::{Mysql, Process, Proxy, Push, Relay, Reply, ReservedPort, Stack, Status, Wait, eventually, scratch_dir};
 
 use crate::support::{stack, stack_on};
 
@@ -65,7 +62,7 @@ async fn the_metrics_reference_lists_exactly_what_the_relay_exports() {
 }
 
 /// The relay with a proxy before its MySQL.
-async fn proxied(stack: &Stack) -> (Relay, Proxy) {
+pub async fn proxied(stack: &Stack) -> (Relay, Proxy) {
     let proxy = Proxy::to(stack.db.server().address());
     let relay = stack.relay().set("database.url", stack.db.url_via(proxy.address())).start().await;
     (relay, proxy)
@@ -102,72 +99,6 @@ async fn lag_grows_while_the_stream_is_silent_or_down_and_falls_when_it_is_back(
     }
 }
 
-async fn wait_for_page(relay: &Relay, text: &str) -> String {
-    let page_with_text = async || Some(relay.get("/").await.1).filter(|page| page.contains(text));
-    eventually_some(&format!("the status page shows {text}"), page_with_text).await
-}
-
-#[tokio::test]
-async fn the_status_page_counts_deliveries_and_failures_and_shows_nothing_of_a_row() {
-    let stack = stack().await;
-    let members = stack.db.add_members(4).await;
-    stack.fcm.always_reply_to("token-4", Reply::unregistered());
-    let relay = stack.relay().start().await;
-
-    stack.db.commit(Push::to_all(&members).values("private words")).await;
-
-    wait_for_page(&relay, "<dt>Sent</dt><dd>3</dd>").await;
-    wait_for_page(&relay, "<dt>Failed</dt><dd>1</dd>").await;
-    wait_for_page(&relay, "<code>UNREGISTERED</code></td><td>fcm</td><td>1</td>").await;
-    wait_for_page(&relay, r#"<g class="main"><path d="M"#).await;
-    let page = wait_for_page(&relay, "<h1>Delivering</h1>").await;
-    assert!(!page.contains("private words") && !page.contains("token-"), "{page}");
-}
-
-#[tokio::test]
-async fn the_status_page_loads_nothing_and_allows_no_script() {
-    let stack = stack().await;
-    let relay = stack.relay().start().await;
-
-    let response = client().get(format!("http://{}/", relay.address().await)).send().await.unwrap();
-
-    let policy = response.headers()["content-security-policy"].to_str().unwrap();
-    assert!(policy.starts_with("default-src 'none'; style-src 'sha256-"), "{policy}");
-    let page = response.text().await.unwrap();
-    for outside in ["<script", "<link", "src=", "url(", "@import", "://"] {
-        assert!(!page.contains(outside), "the page has {outside}");
-    }
-}
-
-#[tokio::test]
-async fn the_status_page_reports_a_paused_destination_and_a_silent_mysql() {
-    let stack = stack().await;
-    let (relay, proxy) = proxied(&stack).await;
-
-    stack.fcm.always(Reply::permission_denied());
-    stack.db.push(stack.db.add_member("token-1").await).await;
-    wait_for_page(&relay, "fcm paused").await;
-
-    proxy.stall_all();
-    let page = wait_for_page(&relay, "MySQL down").await;
-    assert!(page.contains("<h1>Needs attention</h1>"), "{page}");
-}
-
-#[tokio::test]
-async fn a_mysql_that_answers_but_refuses_the_poll_shows_in_the_metrics_and_on_the_page() {
-    let stack = stack().await;
-    let relay = stack.relay().start().await;
-    assert_eq!(relay.metric("ready", &[]).await, 1.0);
-
-    stack.db.execute("RENAME TABLE notification_push_outbox TO elsewhere").await;
-    relay.wait_for_metric("ready", &[], 0.0).await;
-    assert_eq!(relay.metric("database_up", &[]).await, 1.0);
-    wait_for_page(&relay, "<h1>Needs attention</h1>").await;
-
-    stack.db.execute("RENAME TABLE elsewhere TO notification_push_outbox").await;
-    relay.wait_for_metric("ready", &[], 1.0).await;
-}
-
 #[tokio::test]
 async fn health_succeeds_while_the_relay_runs_even_without_mysql() {
     let stack = stack().await;
@@ -186,7 +117,7 @@ async fn health_succeeds_while_the_relay_runs_even_without_mysql() {
     assert!(output.stderr.contains(&format!("127.0.0.1:{port}/healthz")), "{output:?}");
 }
 
-fn client() -> reqwest::Client {
+pub fn client() -> reqwest::Client {
     reqwest::Client::builder().no_proxy().tls_certs_only([]).build().unwrap()
 }
 
@@ -316,7 +247,12 @@ async fn every_query_of_the_rules_and_the_dashboard_works_on_a_real_prometheus()
         assert_eq!(prometheus.query(never).await, serde_json::json!([]), "{never}, on a healthy outbox");
     }
 
-    let wait_for_alert = async |name| prometheus.wait_for(&format!("ALERTS{{alertname={name:?}}}")).await;
+    // Either relay may be the one that meets the fault.
+    let wait_for_alert = async |name| {
+        prometheus.wait_for(&format!("ALERTS{{alertname={name:?}}}")).await;
+        let statuses = async || format!("{} {}", relays[0].status().await, relays[1].status().await);
+        eventually(&format!("a status names {name}"), async || statuses().await.contains(name)).await;
+    };
     stack.db.commit(Push::to(members[2]).aged(HOUR / 5)).await;
     wait_for_alert("OutboxRelayRowsExpiring").await;
     stack.db.commit(Push::to(members[2]).kind("A_NEW_KIND")).await;
@@ -327,5 +263,5 @@ async fn every_query_of_the_rules_and_the_dashboard_works_on_a_real_prometheus()
     stack.db.push(members[2]).await;
     wait_for_alert("OutboxRelayCredentialsFailing").await;
     drop(relays);
-    wait_for_alert("OutboxRelayDown").await;
+    prometheus.wait_for(r#"ALERTS{alertname="OutboxRelayDown"}"#).await;
 }

@@ -109,7 +109,7 @@ fn assert_keeps_secrets(stack: &Stack, relay: &Relay, metrics: &str) {
 const DISPATCHES: [(&str, u64, u64, &str); 5] = [
     ("WARN", 1, 1, "retry"),
     ("INFO", 1, 2, "sent"),
-    ("ERROR", 2, 1, "failed"),
+    ("INFO", 2, 1, "failed"),
     ("ERROR", 3, 1, "failed"),
     ("ERROR", 4, 1, "failed"),
 ];

@@ -47,7 +47,7 @@ fn claimed_ids(outcome: &ClaimOutcome) -> Vec<RowId> {
 async fn begin(store: &Arc<Store>, ids: &[RowId], room: usize) -> (ClaimTransaction, ClaimOutcome) {
     let mut transaction = store.begin_claims().await.unwrap();
     let capacity = Capacity { runs: room, rows_per_run: 1, rows: room };
-    let outcome = transaction.claim(ids, capacity, |_| Newness::Unknown).await.unwrap();
+    let outcome = transaction.claim(ids, capacity, |_| Newness::Unknown, |_| "").await.unwrap();
     (transaction, outcome)
 }
 

@@ -12,11 +12,14 @@ use std::{
 use self::files::Files;
 use super::{
     Exit,
-    output::{print_escaped, remark, rows, span},
+    output::{print_escaped, remark},
 };
-use crate::store::{
-    Access, Pool,
-    adopt::{Adoption, Flags, Progress},
+use crate::{
+    store::{
+        Access, Pool,
+        adopt::{Adoption, Flags, Progress},
+    },
+    words::{rows, span},
 };
 
 const PROGRESS_INTERVAL: Duration = Duration::from_secs(2);

@@ -2,9 +2,10 @@
 
 use super::files::Files;
 use crate::{
-    cli::output::{rows, shell_word, table},
+    cli::output::{shell_word, table},
     config::OnSent,
     store::adopt::{Adoption, Counts, Flags, Mapping, NONE, Order},
+    words::rows,
 };
 
 pub const STOP_THE_OLD_SENDER: &str =

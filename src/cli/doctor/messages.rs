@@ -4,14 +4,12 @@ use std::{collections::BTreeMap, sync::Arc};
 
 use super::{Findings, findings::Level};
 use crate::{
-    cli::{
-        output::rows,
-        preview::{Previewer, take_sources},
-    },
+    cli::preview::{Previewer, take_sources},
     config::Config,
     relay::Parts,
     row::{Cause, Failure, Row, RowId, Source},
     store::{self, Pool, Store, checkup::Account},
+    words::rows,
 };
 
 /// Bounds the memory for payloads.

@@ -37,7 +37,7 @@ pub async fn run(config: &Config, args: Args) -> anyhow::Result<Exit> {
         findings.skip("others", format!("the remaining checks of the database need {needed}"));
     }
     for (name, destination) in &destinations {
-        destinations::check(name, destination.as_ref(), *config.dispatch.timeout, &mut findings).await;
+        destinations::check(name, destination.as_ref(), config, &mut findings).await;
     }
     args.format.print(&findings)?;
     Ok(findings.exit())

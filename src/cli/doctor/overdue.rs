@@ -4,11 +4,11 @@ use std::time::Duration;
 
 use super::{Findings, SAMPLE};
 use crate::{
-    cli::output::rows,
     config::{Config, Retention},
     retention,
     row::Time,
     store::{Result, Store, checkup::Count},
+    words::rows,
 };
 
 /// A relay that runs expires a row within this long after its lease, so only older ones are cause for a warning.
@@ -44,7 +44,7 @@ pub async fn check(store: &Store, config: &Config, findings: &mut Findings) {
 
 async fn count_expired(store: &Store, time: Time) -> Result<Count> {
     let (mut count, policies) = (store.count_expired(time).await?, &store.rules.policies);
-    if let Some(shortest) = policies.shortest_ttl().filter(|shortest| Some(*shortest) != policies.unloaded.ttl) {
+    if let Some(shortest) = policies.shortest_ttl.filter(|shortest| Some(*shortest) != policies.unloaded.ttl) {
         let doubtful = store.expired_under(shortest, time, SAMPLE).await?;
         count.is_partial |= doubtful.len() == SAMPLE;
         for row in doubtful {

@@ -6,12 +6,12 @@ use chrono::{TimeDelta, Utc};
 
 use super::Findings;
 use crate::{
-    cli::output::span,
     config::Config,
     store::{
         Error, Pool,
         checkup::{Role, Server, Tls, is_denial},
     },
+    words::span,
 };
 
 const MOST_SKEW: TimeDelta = TimeDelta::seconds(5);

@@ -6,7 +6,7 @@ use super::Findings;
 use crate::{
     config::{Config, OnSent},
     store::{
-        Pool, Store,
+        self, Pool, Store,
         checkup::{Account, Server},
     },
 };
@@ -25,7 +25,10 @@ pub async fn check(pool: &Arc<Pool>, server: &Server, config: &Config, findings:
         findings.ok("purge", "there is no [retention], so no row is purged");
     }
     if let Some(acks) = &config.acks {
-        check_receipts(&store, &server.account, &acks.table, config, findings).await;
+        report_side_table("receipts", &acks.table, store.check_receipts(config).await, &server.account, findings);
+    }
+    if let Some(history) = &config.history {
+        report_side_table("history", &history.table, store.check_history(config).await, &server.account, findings);
     }
     Some(store)
 }
@@ -61,13 +64,13 @@ async fn check_purge(store: &Store, account: &Account, findings: &mut Findings) 
     }
 }
 
-async fn check_receipts(store: &Store, account: &Account, table: &str, config: &Config, findings: &mut Findings) {
-    match store.check_receipts(config).await {
-        Ok(()) => findings.ok("receipts", format!("`{table}` exists, and the user has what it needs on it")),
+fn report_side_table(check: &str, table: &str, result: store::Result<()>, account: &Account, findings: &mut Findings) {
+    match result {
+        Ok(()) => findings.ok(check, format!("`{table}` exists, and the user has what it needs on it")),
         // The server does not tell a user with no grant on a table whether it exists.
         Err(error) if error.to_string().contains("command denied") => {
-            findings.fail("receipts", error, account.grant("SELECT, INSERT, DELETE", table));
+            findings.fail(check, error, account.grant("SELECT, INSERT, DELETE", table));
         }
-        error => _ = findings.explained("receipts", error),
+        error => _ = findings.explained(check, error),
     }
 }

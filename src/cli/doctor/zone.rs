@@ -5,13 +5,13 @@
 
 use std::time::Duration;
 
-use chrono::{Offset, TimeDelta};
+use chrono::TimeDelta;
 
 use super::{Findings, findings::Level};
 use crate::{
-    cli::output::span,
-    row::{Row, RowState, Status, Time, between, format_offset, zone_offset},
+    row::{Row, RowState, Status, Time, between, format_offset, offset_of, zone_offset},
     store::Store,
+    words::span,
 };
 
 const CHECK: &str = "time zone";
@@ -45,8 +45,9 @@ pub async fn check(store: &Store, rows: &[Row], findings: &mut Findings) {
     let Some(written) = findings.explained(CHECK, store.last_write().await) else { return };
     let (id, stamp, is_ahead) = (last.id.printable(), last_stamp(last), last.created_at > now + SKEW);
 
-    if let Some(offset) = written.and_then(|written| whole_offset(stamp, written)) {
-        let own = TimeDelta::seconds(now.with_timezone(&zone).offset().fix().local_minus_utc().into());
+    let own = offset_of(zone, now);
+    let offset = written.and_then(|written| whole_offset(stamp, written));
+    if let Some(offset) = offset.filter(|offset| is_a_zones_offset(own + *offset, now)) {
         let detail = format!("{zone} puts row {id} {} from the table's last write", format_offset(offset));
         let fix = format!("{SET_THE_ZONE}, which seems to be at UTC{}", format_offset(own + offset));
         // After a row that has ended, the last write may have been a purge.
@@ -73,4 +74,9 @@ fn last_stamp(row: &Row, ttl: Option<Duration>) -> Time {
 
 fn whole_offset(stamp: Time, written: Time) -> Option<TimeDelta> {
     zone_offset(stamp, written..=written).filter(|offset| (stamp - *offset - written).abs() <= COINCIDENCE)
+}
+
+/// If not, the row was backdated.
+fn is_a_zones_offset(offset: TimeDelta, now: Time) -> bool {
+    chrono_tz::TZ_VARIANTS.into_iter().any(|zone| offset_of(zone, now) == offset)
 }

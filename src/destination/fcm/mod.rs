@@ -131,6 +131,10 @@ impl Destination for Fcm {
         }
     }
 
+    fn key_id(&self) -> Option<&str> {
+        self.credentials.key_id()
+    }
+
     fn warm_up(&self) -> BoxFuture<'_, Outcome> {
         Box::pin(self.credentials.renew_early())
     }

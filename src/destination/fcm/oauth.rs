@@ -80,6 +80,11 @@ impl State {
 }
 
 impl Credentials {
+    /// As Google's console lists it.
+    pub fn key_id(&self) -> Option<&str> {
+        self.file.private_key_id.as_deref()
+    }
+
     pub fn read(path: &Path, tls: &Tls, dispatch: &Dispatch) -> anyhow::Result<Self> {
         let file: KeyFile = serde_json::from_str(&read_text(path)?).map_err(|error| {
             // Serde quotes a value of the wrong type, and that may be the whole key.

@@ -53,14 +53,7 @@ pub fn classify(reply: &Reply, token: Option<&str>) -> Outcome {
     }
     let status = reply.status.as_u16();
     let error = serde_json::from_slice::<Refusal>(&reply.body).ok().map(|refusal| refusal.error);
-    let detail = match &error {
-        Some(GoogleError { message, .. }) => {
-            let message = token.map_or_else(|| message.clone(), |token| message.replace(token, "[token]"));
-            format!("HTTP {status}: {message:.LONGEST_DETAIL$}")
-        }
-        None => format!("HTTP {status}, and the reply is not FCM's"),
-    };
-    let mut failure = reply.failure(detail);
+    let mut failure = reply.failure(format!("HTTP {status}"));
     (failure.cause, failure.fault) = match (error.as_ref().and_then(GoogleError::fcm_code), failure.cause) {
         (Some("UNREGISTERED"), _) => (Cause::Unregistered, Fault::DeadToken),
         (Some("SENDER_ID_MISMATCH"), _) => (Cause::SenderIdMismatch, Fault::SuspectKey),
@@ -81,6 +74,16 @@ pub fn classify(reply: &Reply, token: Option<&str>) -> Outcome {
     if matches!(failure.cause, Cause::RateLimited | Cause::QuotaExceeded) {
         failure.retry_after.get_or_insert(QUOTA_WAIT);
     }
+    let Some(GoogleError { message, .. }) = error else {
+        failure.detail += ", and the reply is not FCM's";
+        return Err(failure);
+    };
+    let message = token.map_or_else(|| message.clone(), |token| message.replace(token, "[token]"));
+    // A complaint about a message may quote it. Others say what is wrong with the set-up, which the log needs.
+    if failure.cause == Cause::InvalidArgument {
+        return Err(failure.with_reason(&message));
+    }
+    failure.detail += &format!(": {message:.LONGEST_DETAIL$}");
     Err(failure)
 }
 

@@ -49,6 +49,8 @@ pub const JSON: (HeaderName, HeaderValue) = (header::CONTENT_TYPE, HeaderValue::
 const MOST_TRIES: usize = 3;
 const LONGEST_CONNECT: Duration = Duration::from_secs(10);
 const LONGEST_BODY_WAIT: Duration = Duration::from_secs(2);
+/// Many servers write a body just after its head.
+const LONGEST_REASON_WAIT: Duration = Duration::from_millis(100);
 /// Bodies that are read in the background at once.
 const MOST_DRAINS: usize = 256;
 const LONGEST_RETRY_AFTER: Duration = Duration::from_secs(86_400);
@@ -65,7 +67,7 @@ pub enum Protocol {
 pub enum ReplyBody {
     /// It is waited for, briefly.
     Needed,
-    /// The status decides. The caller gets only what came with the head.
+    /// The status decides. The caller gets what came with the head, or for a failure just after it.
     Optional,
 }
 
@@ -118,6 +120,15 @@ impl Http {
         Ok(Self { uri, headers, pool, body_wait, drains: Semaphore::new(MOST_DRAINS).into() })
     }
 
+    /// The parts of the URL and of the login that may be secrets.
+    pub fn secrets(&self) -> impl Iterator<Item = &str> {
+        let url_parts = self.uri.path().split('/').chain(self.uri.query().unwrap_or_default().split(['&', '=']));
+        let logins = self.headers.iter().filter(|(name, value)| {
+            value.is_sensitive() || [header::AUTHORIZATION, header::PROXY_AUTHORIZATION].contains(name)
+        });
+        url_parts.chain(logins.filter_map(|(_, value)| value.to_str().ok()?.rsplit(' ').next()))
+    }
+
     /// Those that every request has.
     pub fn headers(&self) -> &[(HeaderName, HeaderValue)] {
         &self.headers
@@ -149,6 +160,8 @@ impl Http {
         let mut reader = BodyReader::start(incoming).await;
         if reply_body == ReplyBody::Needed {
             reader.finish(self.body_wait).await;
+        } else if !status.is_success() {
+            reader.finish(self.body_wait.min(LONGEST_REASON_WAIT)).await;
         }
         let is_incomplete = reader.is_incomplete();
         if reply_body == ReplyBody::Optional {

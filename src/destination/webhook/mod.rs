@@ -30,6 +30,9 @@ const ESCAPED_IN_ID: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_');
 /// Any kind must fit a header.
 const ESCAPED_IN_KIND: &AsciiSet = &CONTROLS.add(b'%');
 
+/// A shorter part of a URL or a header is an ordinary word.
+const SHORTEST_SECRET: usize = 8;
+
 pub struct Webhook {
     http: Http,
     signer: Option<Signer>,
@@ -115,6 +118,15 @@ impl Webhook {
         all.extend(self.bearer_token.iter().map(|token| (AUTHORIZATION, token.authorization())));
         Ok(all)
     }
+
+    /// A refusal may quote the request's URL or its login.
+    fn without_secrets(&self, reply: &[u8], headers: &[(HeaderName, HeaderValue)]) -> String {
+        let logins = headers.iter().filter(|(name, _)| name == AUTHORIZATION || name == COOKIE);
+        let secrets =
+            self.http.secrets().chain(logins.filter_map(|(_, value)| value.to_str().ok()?.rsplit(' ').next()));
+        let secrets = secrets.filter(|secret| secret.len() >= SHORTEST_SECRET);
+        secrets.fold(String::from_utf8_lossy(reply).into_owned(), |text, secret| text.replace(secret, MASK))
+    }
 }
 
 fn row_header(name: &str, value: &str) -> Result<(HeaderName, HeaderValue), Failure> {
@@ -153,14 +165,18 @@ impl Destination for Webhook {
         Box::pin(async move {
             let headers = self.headers(&request)?;
             let reply = self.http.post(&headers, request.body.into(), ReplyBody::Optional, Some(start_by)).await?;
-            // A receiver's reply may echo the payload, so only its status is kept.
-            let failure = || reply.failure(format!("HTTP {}", reply.status));
+            let reason = || self.without_secrets(&reply.body, &headers);
+            let failure = || reply.failure(format!("HTTP {}", reply.status)).with_reason(&reason());
             match reply.status.as_u16() {
                 200..=299 => Ok(()),
                 status if self.permanent_statuses.contains(&status) => Err(failure().blame(Fault::Permanent)),
                 _ => Err(failure()),
             }
         })
+    }
+
+    fn key_id(&self) -> Option<&str> {
+        Some(&self.signer.as_ref()?.key_ids)
     }
 
     fn warm_up(&self) -> BoxFuture<'_, Outcome> {

@@ -1,7 +1,7 @@
 //! Signs a request to the Standard Webhooks specification.
 
 use anyhow::{Context, ensure};
-use aws_lc_rs::hmac;
+use aws_lc_rs::{digest, hmac};
 use base64::{Engine, prelude::BASE64_STANDARD};
 use secrecy::{ExposeSecret, SecretString};
 
@@ -11,7 +11,11 @@ use crate::config;
 const SHORTEST_SECRET: usize = 24;
 const MAKE_ONE: &str = r#"make one with: echo "whsec_$(openssl rand -base64 32)""#;
 
-pub struct Signer(Vec<hmac::Key>);
+pub struct Signer {
+    keys: Vec<hmac::Key>,
+    /// The start of each secret's SHA-256, joined by commas.
+    pub key_ids: String,
+}
 
 impl Signer {
     /// `None` if signing is turned off.
@@ -37,7 +41,11 @@ impl Signer {
             Ok(hmac::Key::new(hmac::HMAC_SHA256, &bytes))
         };
         let secrets = config::secrets(section, &config.secrets, config.secrets_file.as_deref())?;
-        Ok(Some(Self(secrets.iter().map(key).collect::<anyhow::Result<_>>()?)))
+        let id = |secret: &SecretString| {
+            hex::encode(&digest::digest(&digest::SHA256, secret.expose_secret().trim().as_bytes()).as_ref()[..4])
+        };
+        let key_ids = secrets.iter().map(id).collect::<Vec<_>>().join(",");
+        Ok(Some(Self { keys: secrets.iter().map(key).collect::<anyhow::Result<_>>()?, key_ids }))
     }
 
     /// One signature for each secret.
@@ -49,6 +57,6 @@ impl Signer {
             }
             format!("v1,{}", BASE64_STANDARD.encode(signer.sign()))
         };
-        self.0.iter().map(sign).collect::<Vec<_>>().join(" ")
+        self.keys.iter().map(sign).collect::<Vec<_>>().join(" ")
     }
 }

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use minijinja::{Value, context};
 
-use super::WINDOW;
+use crate::health::SHORT_WINDOW as WINDOW;
 
 const CANVAS: f64 = 1000.0;
 

@@ -56,7 +56,7 @@ impl Store {
             format!("SELECT id FROM {} WHERE matches LIMIT {limit}", table.first_rows(&table.pending(), &condition));
         let found = self.pool.session().await?.patient().rows(&sql).await?;
         let ids = found.into_iter().map(|mut cells| table.read_id(&mut cells)).collect::<Result<Vec<_>>>()?;
-        self.sample(&format!("{} WHERE {} IN ({})", table.by_id(), table.id, id_list(&ids))).await
+        self.read_rows(&format!("{} WHERE {} IN ({})", table.by_id(), table.id, id_list(&ids))).await
     }
 
     /// The rows of a purge's walk, which were all created more than `kept_for` ago.

@@ -10,21 +10,15 @@ impl Store {
     pub async fn recent_rows(&self, limit: usize) -> Result<Vec<Row>> {
         let table = self.table();
         if table.purge_index.is_some() && !matches!(table.id_type, IdType::Integer { .. }) {
-            return self.newest(&Status::ALL, &Filter::default(), limit).await;
+            return Ok(self.newest(&Status::ALL, &Filter::default(), limit).await?.rows);
         }
-        self.sample(&format!("{} ORDER BY {} DESC LIMIT {limit}", table.by_id(), table.id)).await
+        self.read_rows(&format!("{} ORDER BY {} DESC LIMIT {limit}", table.by_id(), table.id)).await
     }
 
     /// The first along the due index, where rows that are stuck gather.
     pub async fn waiting_rows(&self, limit: usize) -> Result<Vec<Row>> {
         let table = self.table();
-        self.sample(&format!("{} WHERE {} LIMIT {limit}", table.by_due_time(), table.is(Status::Pending))).await
-    }
-
-    pub(super) async fn sample(&self, rows: &str) -> Result<Vec<Row>> {
-        let table = self.table();
-        let found = self.pool.session().await?.rows(&format!("SELECT {} FROM {rows}", table.row_columns())).await?;
-        found.into_iter().map(|mut cells| table.read_found(&mut cells, self.now())).collect()
+        self.read_rows(&format!("{} WHERE {} LIMIT {limit}", table.by_due_time(), table.is(Status::Pending))).await
     }
 
     /// When the table was last written, by the server's own clock. A restart makes it forget.

@@ -95,6 +95,11 @@ impl Database {
         self.execute(&format!("REVOKE {privileges} FROM {}", self.name())).await;
     }
 
+    /// For the relay's user. Its open connections stay.
+    pub async fn set_password(&self, password: &str) {
+        self.execute(&format!("ALTER USER {} IDENTIFIED BY '{password}'", self.name())).await;
+    }
+
     pub(crate) async fn grant_replication(&self) {
         self.grant(REPLICATION).await;
     }

@@ -135,6 +135,43 @@ impl Relay {
         self.wait_for_exit().await;
     }
 
+    /// SIGHUP. Returns the log line that says how the reload ended.
+    pub async fn reload(&self) -> String {
+        let earlier = self.logs().lines().count();
+        self.signal(Signal::SIGHUP);
+        let is_the_end = |line: &&str| line.contains("INFO reloaded") || line.contains("the reload was refused");
+        let ending = || self.logs().lines().skip(earlier).find(is_the_end).map(String::from);
+        Wait::default().until("the reload ends", ending).await
+    }
+
+    /// `/status.json`.
+    pub async fn status(&self) -> serde_json::Value {
+        serde_json::from_str(&self.get("/status.json").await.1).expect("JSON")
+    }
+
+    /// Waits until the check of this name shows the alert, and returns that problem's cause and fix.
+    pub async fn wait_for_problem(&self, check: &str, alert: &str) -> String {
+        let mut wait = Wait::default();
+        loop {
+            let status = self.status().await;
+            let checks = status["checks"].as_array().into_iter().flatten().filter(|it| it["name"] == check);
+            let mut problems = checks.flat_map(|check| check["problems"].as_array().into_iter().flatten());
+            if let Some(problem) = problems.find(|problem| problem["alert"] == format!("OutboxRelay{alert}")) {
+                return format!("{} {}", problem["cause"], problem["fix"]);
+            }
+            wait.pause(format!("{check} shows {alert}; the status is {status}")).await;
+        }
+    }
+
+    pub async fn wait_until_healthy(&self) {
+        let mut wait = Wait::default();
+        while let status = self.status().await
+            && status["level"] != "ok"
+        {
+            wait.pause(format!("the relay is healthy; the status is {status}")).await;
+        }
+    }
+
     /// SIGSTOP.
     pub fn freeze(&self) {
         self.signal(Signal::SIGSTOP);

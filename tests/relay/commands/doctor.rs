@@ -68,7 +68,7 @@ async fn the_rental_set_up_passes_with_its_own_grants_and_nothing_changes_or_wai
     report.assert_clean();
     let passed: Vec<_> = report.checks.iter().filter(|one| one["level"] == "ok").map(|one| &one["check"]).collect();
     let expected = "connection,tls,clock,binlog format,binlog,grants,table,purge,purge index,time zone,load query,\
-                    clear token,ttl,retention,templates,destination fcm";
+                    clear token,ttl,retention,templates,key of fcm,destination fcm";
     assert_eq!(passed, expected.split(',').collect::<Vec<_>>());
     assert_eq!(stack.db.rows().await, before);
     assert_eq!((stack.fcm.validations().len(), stack.fcm.requests().len()), (1, 0));
@@ -276,4 +276,13 @@ async fn it_counts_expiring_rows_by_their_own_times_and_their_kinds() {
     doctor(&outbox.relay().set("retry.ttl", "5m")).await.finds("warning", "ttl", "expire 2 rows");
     outbox.insert(&format!("payload = '{{}}', expires_at = {ago}")).await;
     doctor(&outbox.relay()).await.finds("warning", "ttl", "expire 1 row ");
+}
+
+#[tokio::test]
+async fn a_backdated_row_gets_no_advice_to_use_a_zone_that_does_not_exist() {
+    let stack = stack().await;
+    let push = Push::to(stack.db.add_member("token").await);
+    stack.db.commit(push.created_at(seoul_now() - TimeDelta::hours(26))).await;
+
+    doctor(&stack.relay()).await.finds("skipped", "time zone", "only a newer row can confirm");
 }

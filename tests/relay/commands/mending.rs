@@ -238,8 +238,8 @@ async fn what_cannot_be_done_is_refused_with_its_own_exit_code() {
     for (line, code, hint) in [
         ("replay --yes", 2, "<ID>"),
         ("cancel --yes", 2, "<ID>"),
-        ("replay 2 --status failed", 2, "cannot be used with"),
-        ("replay --status sent --yes", 2, "only failed or expired rows"),
+        ("replay 2 --cause TIMEOUT", 2, "cannot be used with"),
+        ("replay --status pending --yes", 2, "only sent or failed or expired rows"),
         ("cancel --status failed --yes", 2, "only pending rows"),
         ("replay 1", 4, "row 1 is sent"),
         ("cancel 2", 4, "row 2 is failed"),

@@ -5,12 +5,14 @@ mod init;
 mod mending;
 mod preview;
 mod reading;
+mod runbook;
+mod searching;
 pub mod tables;
 
 use testkit::{Output, RelayCommand};
 
 /// Runs a command line whose arguments hold no spaces.
-async fn run(relay: &RelayCommand, line: &str) -> Output {
+pub async fn run(relay: &RelayCommand, line: &str) -> Output {
     relay.output(&line.split_whitespace().collect::<Vec<_>>()).await
 }
 
