@@ -79,7 +79,7 @@ impl Metrics {
             binlog_connected: add.gauge("binlog_connected", "1 while the binlog stream is open.")?,
             binlog_missed_rows: add.counter(
                 "binlog_missed_rows_total",
-                "New rows that the poller claimed although the binlog was connected when they were written.",
+                "New rows that the poller claimed while the open binlog stream brought none.",
             )?,
             vanished_rows: add.counter(
                 "vanished_rows_total",

@@ -244,7 +244,7 @@ groups:
           summary: A relay's binlog stream is more than 5 s behind. Its poller delivers.
           runbook: docs/runbook.md#outboxrelaybinloglagging
 
-      # On a busy relay the poller often gets to a row before its hint does, so only a large share tells.
+      # A stream that lags for a moment misses a few rows, so only a large share tells.
       - alert: OutboxRelayBinlogMissingRows
         expr: |
           sum by (job) (increase(outbox_relay_binlog_missed_rows_total[2h])) > 2.5

@@ -85,6 +85,8 @@ pub struct Context {
     pub keys_lost: AtomicBool,
     /// When the open binlog stream began.
     pub binlog_since: Mutex<Option<Time>>,
+    /// When it last had a row of the outbox.
+    pub last_announcement: Mutex<Option<Time>>,
     pub refusals: Refusals,
     /// When this configuration came into use.
     pub started_at: Time,

@@ -65,8 +65,13 @@ impl Dispatcher {
         if row.retry_count > 0 && change.status != Status::Pending {
             metrics.retried_rows.with_label_values(&[change.status.label()]).inc();
         }
-        let binlog_was_open = || self.context.binlog_since.lock().is_some_and(|since| since < row.created_at);
-        if trigger == Trigger::Poller && row.state == RowState::New && row.deliver_at.is_none() && binlog_was_open() {
+        // A poll may well be quicker than the binlog. That is no miss.
+        let binlog_was_silent = || {
+            let Context { binlog_since, last_announcement, .. } = &*self.context;
+            binlog_since.lock().is_some_and(|since| since < row.created_at)
+                && *last_announcement.lock() < Some(row.created_at)
+        };
+        if trigger == Trigger::Poller && row.state == RowState::New && row.deliver_at.is_none() && binlog_was_silent() {
             metrics.binlog_missed_rows.inc();
         }
     }

@@ -103,6 +103,7 @@ impl<'a> Reader<'a> {
         if !store.is_outbox(table.database_name_raw(), table.table_name_raw()) {
             return;
         }
+        *self.router.context.last_announcement.lock() = Some(store.now());
         if self.table_id != Some(rows.table_id()) {
             // If this fails, the old layout gives wrong ids at worst, and the sweep makes up for those.
             if store.reinspect().await.is_err() || self.table_id.is_some() {

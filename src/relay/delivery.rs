@@ -79,6 +79,7 @@ impl Delivery {
             successors,
             keys_lost: true.into(),
             binlog_since: None.into(),
+            last_announcement: None.into(),
             refusals: Refusals::default(),
             stopping,
             attempts: shared.attempts.sibling(),

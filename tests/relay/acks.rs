@@ -277,7 +277,7 @@ async fn reports_count_only_sent_pushes_and_say_where_they_stop() {
     assert_eq!(report(&command).await, figures);
     let partial = command.output(&["list", "--unconfirmed", "--limit", "99", "--json"]).await;
     assert_eq!((partial.code, partial.json().as_array().unwrap().len()), (Some(4), 50));
-    assert!(partial.stderr.contains("add --older-than 86"), "{partial:?}");
+    assert!(partial.stderr.contains("add --until 86"), "{partial:?}");
 }
 
 #[tokio::test]

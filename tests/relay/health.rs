@@ -42,9 +42,14 @@ async fn a_fault_shows_within_seconds_although_most_earlier_rows_were_sent() {
     outbox.wait_for_count("status = 'SENT'", 3000).await;
 
     outbox.hook.always(Reply::status(422));
-    outbox.insert_many(25, "payload", "n").await;
 
+    eventually("the destination is failing", async || {
+        outbox.insert_many(3, "payload", "n").await;
+        relay.status().await["level"] == "failing"
+    })
+    .await;
     assert!(relay.wait_for_problem("default", "MostRowsFailing").await.contains("REJECTED"));
+    assert!(outbox.count("status = 'FAILED'").await < 3000);
 }
 
 #[tokio::test]

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use testkit::{Push, Reply, Status};
 
-use crate::{outbox::Outbox, support::stack};
+use crate::{outbox::Outbox, probes::due_push, support::stack};
 
 #[tokio::test]
 async fn of_thousands_of_expired_rows_and_dead_tokens_the_first_few_are_logged_and_the_rest_counted() {
@@ -50,6 +50,6 @@ async fn a_row_that_expires_untried_says_so_and_why() {
     let relay = stack.relay().set("retry.ttl", "3s").start().await;
     stack.db.push(member).await;
     relay.wait_for_log("delivery is paused").await;
-    let row = stack.db.wait_for_status(stack.db.push(member).await, Status::Expired).await;
+    let row = stack.db.wait_for_status(stack.db.commit(due_push(member)).await, Status::Expired).await;
     assert!(row.error().ends_with("never tried: the destination was down"), "{row:?}");
 }
