@@ -41,6 +41,7 @@ mod servers;
 mod shutdown;
 mod signs;
 mod slow_lane;
+mod spring;
 mod stalls;
 mod startup;
 mod store;
