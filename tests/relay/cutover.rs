@@ -4,7 +4,7 @@ use std::cell::{Cell, RefCell};
 use std::time::Duration;
 
 use futures_util::future::join_all;
-use testkit::{Gate, Push, RelayCommand, Reply, Stack, Status, eventually, seoul_now};
+use testkit::{Gate, OutboxRow, Push, RelayCommand, Reply, Stack, Status, eventually, seoul_now};
 
 use crate::support::{outbox_row, stack};
 
@@ -69,8 +69,7 @@ impl<'a> Monolith<'a> {
         let polls = async {
             while !is_done.get() {
                 if self.polls.get() {
-                    let due = format!("delivery_status = 'PENDING' AND next_retry_at <= '{}'", seoul_now());
-                    let rows = self.stack.db.rows_where(&due).await;
+                    let rows = self.due_rows().await;
                     join_all(rows.iter().map(|row| self.send(row.id, row.retry_count))).await;
                 }
                 self.rounds_of_polls.update(|rounds| rounds + 1);
@@ -82,6 +81,10 @@ impl<'a> Monolith<'a> {
             self.is_open.set(false);
         };
         tokio::join!(rentals, polls, steps);
+    }
+
+    async fn due_rows(&self) -> Vec<OutboxRow> {
+        self.stack.db.rows_where(&format!("delivery_status = 'PENDING' AND next_retry_at <= '{}'", seoul_now())).await
     }
 
     async fn rent(&self, release: Release) {
@@ -146,6 +149,11 @@ impl<'a> Monolith<'a> {
     }
 }
 
+/// The relay with the head start of config/rental.toml, which the guide does not change.
+fn shipped_relay(stack: &Stack) -> RelayCommand {
+    stack.relay().unset("poller.head_start")
+}
+
 /// The relay as the guide sets it up, and an FCM as slow and as unreliable as the stand-in's.
 fn relay(stack: &Stack) -> RelayCommand {
     let mut tried = std::collections::HashSet::new();
@@ -154,7 +162,7 @@ fn relay(stack: &Stack) -> RelayCommand {
         let reply = if failed { Reply::third_party_auth_error() } else { Reply::ok() };
         reply.after(SEND_TIME)
     });
-    let relay = stack.relay().set("poller.head_start", "0").set("poller.interval", "100ms");
+    let relay = shipped_relay(stack).set("poller.interval", "100ms");
     relay.set("retry.backoff", r#"["300ms", "300ms", "300ms"]"#)
 }
 
@@ -208,8 +216,7 @@ async fn the_quick_way_back_from_a_relay_that_cannot_deliver_sends_each_push_onc
 async fn the_senders_poll_leaves_a_row_alone_until_a_killed_relays_lease_ends() {
     let stack = stack().await;
     let monolith = Monolith::new(&stack).await;
-    let relay = stack.relay().set("poller.head_start", "0");
-    let relay = relay.set("dispatch.timeout", "2s").set("dispatch.lease", "4s");
+    let relay = shipped_relay(&stack).set("dispatch.timeout", "2s").set("dispatch.lease", "4s");
     let relay = relay.start().await;
     stack.fcm.always(Reply::hang());
     monolith.rent(Release::NewWriter).await;
@@ -224,13 +231,44 @@ async fn the_senders_poll_leaves_a_row_alone_until_a_killed_relays_lease_ends() 
     monolith.assert_each_push_went_once().await;
 }
 
-/// Why the guide sets the head start to 0.
 #[tokio::test]
-async fn with_its_head_start_the_relay_doubles_what_the_monolith_sends_at_once() {
+async fn the_shipped_relay_leaves_the_handlers_row_alone_and_sends_the_new_writers() {
+    let stack = stack().await;
+    let monolith = Monolith::new(&stack).await;
+    let relay = shipped_relay(&stack).start().await;
+
+    // The handler is still sending its row when the relay has dealt with a later one.
+    let handlers = stack.db.push(monolith.member).await;
+    let new_writers = stack.db.commit(Push::to(monolith.member).next_retry_at(seoul_now())).await;
+    stack.db.wait_for_status(new_writers, Status::Sent).await;
+    assert!(relay.terminate().await.success());
+    monolith.send(handlers, 0).await;
+
+    assert_eq!(monolith.deliveries(), [handlers, new_writers]);
+}
+
+/// Why the poll is turned off first: no head start can keep it and the relay apart.
+#[tokio::test]
+async fn the_senders_poll_doubles_a_due_row_that_it_read_before_the_relay_started() {
+    let stack = stack().await;
+    let monolith = Monolith::new(&stack).await;
+    monolith.rent(Release::NewWriter).await;
+    let [polled] = monolith.due_rows().await.try_into().unwrap();
+
+    let _relay = shipped_relay(&stack).start().await;
+    stack.db.wait_for_status(polled.id, Status::Sent).await;
+    monolith.send(polled.id, polled.retry_count).await;
+
+    assert_eq!(monolith.deliveries(), [polled.id, polled.id]);
+}
+
+/// Why the shipped head start is 0.
+#[tokio::test]
+async fn with_a_head_start_the_relay_doubles_what_the_monolith_sends_at_once() {
     let stack = stack().await;
     let (monolith, gate) = (Monolith::new(&stack).await, Gate::closed());
     stack.fcm.always(Reply::ok().held_by(&gate));
-    let _relay = stack.relay().start().await;
+    let _relay = stack.relay().set("poller.head_start", "60s").start().await;
 
     let id = stack.db.push(monolith.member).await;
     stack.fcm.wait_for_request(id).await;
