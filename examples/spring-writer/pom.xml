@@ -16,6 +16,8 @@
     <kotlin.version>2.5.0</kotlin.version>
     <!-- The latest release of the two compiler plugins. -->
     <kotlin-plugins.version>2.4.21</kotlin-plugins.version>
+    <!-- The daemon would outlive the build. -->
+    <kotlin.compiler.daemon>false</kotlin.compiler.daemon>
   </properties>
 
   <dependencies>
