@@ -46,6 +46,7 @@ mod servers;
 mod shutdown;
 mod signs;
 mod slow_lane;
+mod spring;
 mod stalls;
 mod startup;
 mod status_page;
