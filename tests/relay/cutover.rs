@@ -4,7 +4,7 @@ use std::cell::{Cell, RefCell};
 use std::time::Duration;
 
 use futures_util::future::join_all;
-use testkit::{Gate, OutboxRow, Push, RelayCommand, Reply, Stack, Status, eventually, seoul_now};
+use testkit::{Gate, Push, RelayCommand, Reply, Stack, Status, eventually, seoul_now};
 
 use crate::support::{outbox_row, stack};
 
@@ -20,7 +20,7 @@ fn fails(id: u64, earlier_tries: usize) -> bool {
 
 #[derive(Clone, Copy, PartialEq)]
 enum Release {
-    /// Writes a row that is due in a minute, and sends it at once.
+    /// Writes a row that is due in a minute, and sends it at once unless sending is off.
     Handler,
     /// Writes a row that is due now, and leaves it.
     NewWriter,
@@ -31,7 +31,9 @@ struct Monolith<'a> {
     stack: &'a Stack,
     member: u64,
     instances: [Cell<Release>; INSTANCES],
-    polls: Cell<bool>,
+    /// The setting of step 1.
+    sends: Cell<bool>,
+    handlers_sending: Cell<usize>,
     rounds_of_polls: Cell<usize>,
     is_open: Cell<bool>,
     written: RefCell<Vec<u64>>,
@@ -44,7 +46,8 @@ impl<'a> Monolith<'a> {
             stack,
             member: stack.db.add_member("token").await,
             instances: [Release::Handler; INSTANCES].map(Cell::new),
-            polls: true.into(),
+            sends: true.into(),
+            handlers_sending: 0.into(),
             rounds_of_polls: 0.into(),
             is_open: true.into(),
             written: RefCell::default(),
@@ -68,8 +71,9 @@ impl<'a> Monolith<'a> {
         };
         let polls = async {
             while !is_done.get() {
-                if self.polls.get() {
-                    let rows = self.due_rows().await;
+                if self.sends.get() {
+                    let due = format!("delivery_status = 'PENDING' AND next_retry_at <= '{}'", seoul_now());
+                    let rows = self.stack.db.rows_where(&due).await;
                     join_all(rows.iter().map(|row| self.send(row.id, row.retry_count))).await;
                 }
                 self.rounds_of_polls.update(|rounds| rounds + 1);
@@ -83,18 +87,16 @@ impl<'a> Monolith<'a> {
         tokio::join!(rentals, polls, steps);
     }
 
-    async fn due_rows(&self) -> Vec<OutboxRow> {
-        self.stack.db.rows_where(&format!("delivery_status = 'PENDING' AND next_retry_at <= '{}'", seoul_now())).await
-    }
-
     async fn rent(&self, release: Release) {
-        let sends_at_once = release == Release::Handler;
+        let sends_at_once = release == Release::Handler && self.sends.get();
+        self.handlers_sending.update(|count| count + usize::from(sends_at_once));
         let push = Push::to(self.member);
-        let push = if sends_at_once { push } else { push.next_retry_at(seoul_now()) };
+        let push = if release == Release::Handler { push } else { push.next_retry_at(seoul_now()) };
         let id = self.stack.db.commit(push).await;
         self.written.borrow_mut().push(id);
         if sends_at_once {
             self.send(id, 0).await;
+            self.handlers_sending.update(|count| count - 1);
         }
     }
 
@@ -125,11 +127,12 @@ impl<'a> Monolith<'a> {
         }
     }
 
-    /// Returns when a poll that was under way has ended.
-    async fn switch_polls(&self, on: bool) {
-        self.polls.set(on);
+    /// Turning it off returns when the sends under way have ended.
+    async fn switch_sending(&self, on: bool) {
+        self.sends.set(on);
         let rounds = self.rounds_of_polls.get();
-        eventually("the poll ends", async || self.rounds_of_polls.get() > rounds).await;
+        let has_ended = || self.rounds_of_polls.get() > rounds && self.handlers_sending.get() == 0;
+        eventually("the sends end", async || on || has_ended()).await;
         self.take_more_rentals().await;
     }
 
@@ -149,12 +152,7 @@ impl<'a> Monolith<'a> {
     }
 }
 
-/// The relay with the head start of config/rental.toml, which the guide does not change.
-fn shipped_relay(stack: &Stack) -> RelayCommand {
-    stack.relay().unset("poller.head_start")
-}
-
-/// The relay as the guide sets it up, and an FCM as slow and as unreliable as the stand-in's.
+/// The relay with the shipped head start, and an FCM as slow and as unreliable as the stand-in's.
 fn relay(stack: &Stack) -> RelayCommand {
     let mut tried = std::collections::HashSet::new();
     stack.fcm.script(move |sent| {
@@ -162,7 +160,7 @@ fn relay(stack: &Stack) -> RelayCommand {
         let reply = if failed { Reply::third_party_auth_error() } else { Reply::ok() };
         reply.after(SEND_TIME)
     });
-    let relay = shipped_relay(stack).set("poller.interval", "100ms");
+    let relay = stack.relay().set("poller.interval", "100ms");
     relay.set("retry.backoff", r#"["300ms", "300ms", "300ms"]"#)
 }
 
@@ -173,15 +171,15 @@ async fn the_cut_over_and_the_way_back_send_each_push_once() {
 
     let steps = async {
         monolith.take_more_rentals().await;
-        monolith.switch_polls(false).await; // Step 1
+        monolith.switch_sending(false).await; // Step 1
         let relay = relay(&stack).start().await; // Step 2
         monolith.take_more_rentals().await;
         monolith.roll_out(Release::NewWriter).await; // Step 3
 
-        monolith.roll_out(Release::Handler).await; // Step 4
-        assert!(relay.terminate().await.success()); // Step 5
+        assert!(relay.terminate().await.success()); // Step 4
         monolith.take_more_rentals().await;
-        monolith.switch_polls(true).await; // Step 6
+        monolith.switch_sending(true).await; // Step 5
+        monolith.roll_out(Release::Handler).await; // Step 6
     };
     monolith.serve_during(steps).await;
 
@@ -190,10 +188,10 @@ async fn the_cut_over_and_the_way_back_send_each_push_once() {
 }
 
 #[tokio::test]
-async fn the_quick_way_back_from_a_relay_that_cannot_deliver_sends_each_push_once() {
+async fn the_way_back_from_a_relay_that_cannot_deliver_sends_each_push_once() {
     let stack = stack().await;
     let monolith = Monolith::new(&stack).await;
-    monolith.polls.set(false);
+    monolith.sends.set(false);
     monolith.instances.iter().for_each(|instance| instance.set(Release::NewWriter));
     let relay = relay(&stack).start().await;
 
@@ -203,9 +201,9 @@ async fn the_quick_way_back_from_a_relay_that_cannot_deliver_sends_each_push_onc
         relay.wait_for_log("handed_back").await;
         monolith.take_more_rentals().await;
 
-        assert!(relay.terminate().await.success()); // Step 5
-        monolith.switch_polls(true).await; // Step 6
-        monolith.roll_out(Release::Handler).await; // Step 4
+        assert!(relay.terminate().await.success()); // Step 4
+        monolith.switch_sending(true).await; // Step 5
+        monolith.roll_out(Release::Handler).await; // Step 6
     };
     monolith.serve_during(steps).await;
 
@@ -216,7 +214,7 @@ async fn the_quick_way_back_from_a_relay_that_cannot_deliver_sends_each_push_onc
 async fn the_senders_poll_leaves_a_row_alone_until_a_killed_relays_lease_ends() {
     let stack = stack().await;
     let monolith = Monolith::new(&stack).await;
-    let relay = shipped_relay(&stack).set("dispatch.timeout", "2s").set("dispatch.lease", "4s");
+    let relay = stack.relay().set("dispatch.timeout", "2s").set("dispatch.lease", "4s");
     let relay = relay.start().await;
     stack.fcm.always(Reply::hang());
     monolith.rent(Release::NewWriter).await;
@@ -231,44 +229,13 @@ async fn the_senders_poll_leaves_a_row_alone_until_a_killed_relays_lease_ends() 
     monolith.assert_each_push_went_once().await;
 }
 
+/// Why step 1 comes first.
 #[tokio::test]
-async fn the_shipped_relay_leaves_the_handlers_row_alone_and_sends_the_new_writers() {
-    let stack = stack().await;
-    let monolith = Monolith::new(&stack).await;
-    let relay = shipped_relay(&stack).start().await;
-
-    // The handler is still sending its row when the relay has dealt with a later one.
-    let handlers = stack.db.push(monolith.member).await;
-    let new_writers = stack.db.commit(Push::to(monolith.member).next_retry_at(seoul_now())).await;
-    stack.db.wait_for_status(new_writers, Status::Sent).await;
-    assert!(relay.terminate().await.success());
-    monolith.send(handlers, 0).await;
-
-    assert_eq!(monolith.deliveries(), [handlers, new_writers]);
-}
-
-/// Why the poll is turned off first: no head start can keep it and the relay apart.
-#[tokio::test]
-async fn the_senders_poll_doubles_a_due_row_that_it_read_before_the_relay_started() {
-    let stack = stack().await;
-    let monolith = Monolith::new(&stack).await;
-    monolith.rent(Release::NewWriter).await;
-    let [polled] = monolith.due_rows().await.try_into().unwrap();
-
-    let _relay = shipped_relay(&stack).start().await;
-    stack.db.wait_for_status(polled.id, Status::Sent).await;
-    monolith.send(polled.id, polled.retry_count).await;
-
-    assert_eq!(monolith.deliveries(), [polled.id, polled.id]);
-}
-
-/// Why the shipped head start is 0.
-#[tokio::test]
-async fn with_a_head_start_the_relay_doubles_what_the_monolith_sends_at_once() {
+async fn beside_a_sending_monolith_the_relay_doubles_what_the_monolith_sends_at_once() {
     let stack = stack().await;
     let (monolith, gate) = (Monolith::new(&stack).await, Gate::closed());
     stack.fcm.always(Reply::ok().held_by(&gate));
-    let _relay = stack.relay().set("poller.head_start", "60s").start().await;
+    let _relay = stack.relay().start().await;
 
     let id = stack.db.push(monolith.member).await;
     stack.fcm.wait_for_request(id).await;
