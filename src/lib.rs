@@ -16,6 +16,7 @@ mod logging;
 mod message;
 mod metrics;
 mod policy;
+mod problem;
 mod relay;
 mod retention;
 pub mod row;

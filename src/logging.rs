@@ -1,6 +1,6 @@
 //! Logs to standard error, from a thread of its own so that a slow reader never delays a send.
 
-use std::{io::BufWriter, sync::OnceLock};
+use std::{fmt::Display, io::BufWriter, sync::OnceLock};
 
 use tracing::Level;
 use tracing_appender::non_blocking::{NonBlockingBuilder, WorkerGuard};
@@ -73,4 +73,20 @@ fn filter(level: LogLevel) -> Targets {
     let filter = Targets::new().with_target(env!("CARGO_CRATE_NAME"), level).with_default(level.min(Level::WARN));
     // This one's errors can too, and each reaches a send anyway.
     filter.with_target("lapin", LevelFilter::OFF)
+}
+
+/// Lets an error that lasts be logged only once.
+#[derive(Default)]
+pub struct LogOnChange(Option<String>);
+
+impl LogOnChange {
+    /// Remembers the error, and says whether it differs from the one before.
+    pub fn is_new(&mut self, error: &impl Display) -> bool {
+        let text = Some(error.to_string());
+        std::mem::replace(&mut self.0, text.clone()) != text
+    }
+
+    pub fn clear(&mut self) {
+        self.0 = None;
+    }
 }

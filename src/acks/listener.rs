@@ -1,17 +1,16 @@
 //! The public listener. It has a thread of its own, so that no flood of requests takes turns from delivery.
 
-use std::{convert::Infallible, io, net::SocketAddr, sync::Arc, time::Duration};
+use std::{io, net::SocketAddr, sync::Arc, time::Duration};
 
 use anyhow::Context;
-use hyper::{server::conn::http1, service::service_fn};
+use axum::Router;
+use hyper::{Request, server::conn::http1, service::service_fn};
 use hyper_util::rt::TokioIo;
 use tokio::net::{TcpListener, TcpSocket, TcpStream};
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
+use tower::ServiceExt;
 
-use super::{
-    connections::{Connection, Connections},
-    desk::Desk,
-};
+use super::connections::{Connection, Connections};
 use crate::config::Acks;
 
 const LARGEST_HEAD: usize = 16 * 1024;
@@ -24,7 +23,7 @@ const AFTER_FAILED_ACCEPT: Duration = Duration::from_millis(10);
 pub struct Listener {
     socket: std::net::TcpListener,
     connections: Connections,
-    desk: Arc<Desk>,
+    routes: Router,
     stopping: CancellationToken,
 }
 
@@ -32,13 +31,13 @@ impl Listener {
     pub fn new(
         config: &Acks,
         socket: std::net::TcpListener,
-        desk: Desk,
+        routes: Router,
         stopping: CancellationToken,
     ) -> anyhow::Result<Self> {
         let files = rlimit::Resource::NOFILE.get_soft().context("cannot read the limit on open files")?;
         let max_connections = u64::from(config.max_connections.get()).min(files / FILES_DIVISOR) as usize;
         tracing::info!(address = %socket.local_addr()?, max_connections, "taking receipts");
-        Ok(Self { socket, connections: Connections::new(max_connections), desk: Arc::new(desk), stopping })
+        Ok(Self { socket, connections: Connections::new(max_connections), routes, stopping })
     }
 
     pub async fn run(self) {
@@ -51,7 +50,7 @@ impl Listener {
     }
 
     async fn accept(self) -> io::Result<()> {
-        let Self { socket, connections, desk, stopping } = self;
+        let Self { socket, connections, routes, stopping } = self;
         let (listener, open) = (TcpListener::from_std(socket)?, TaskTracker::new());
         let accepting = async {
             loop {
@@ -60,7 +59,7 @@ impl Listener {
                     tokio::time::sleep(AFTER_FAILED_ACCEPT).await;
                     continue;
                 };
-                open.spawn(serve(stream, connections.admit().await, desk.clone(), stopping.clone()));
+                open.spawn(serve(stream, connections.admit().await, routes.clone(), stopping.clone()));
             }
         };
         stopping.run_until_cancelled(accepting).await;
@@ -86,12 +85,13 @@ fn listen(address: SocketAddr) -> io::Result<std::net::TcpListener> {
 }
 
 /// A connection's errors are its client's, and logging them would let anyone fill the log.
-async fn serve(stream: TcpStream, connection: Connection, desk: Arc<Desk>, stopping: CancellationToken) {
-    let (connection, desk) = (&connection, &*desk);
-    let service = service_fn(|request| async move {
-        let response = desk.answer(request, connection).await;
+async fn serve(stream: TcpStream, connection: Connection, routes: Router, stopping: CancellationToken) {
+    let (connection, routes) = (&Arc::new(connection), &routes);
+    let service = service_fn(|mut request: Request<_>| async move {
+        request.extensions_mut().insert(connection.clone());
+        let response = routes.clone().oneshot(request).await;
         connection.note_progress();
-        Ok::<_, Infallible>(response)
+        response
     });
     // A client that shuts its side after the request still gets its receipt recorded.
     let exchange = http1::Builder::new()

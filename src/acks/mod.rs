@@ -1,7 +1,7 @@
 //! Takes back the receipts that messages carry, and records them. Nothing here touches a row of the outbox.
 
 mod connections;
-mod desk;
+mod handler;
 mod listener;
 mod recorder;
 mod sample;
@@ -10,7 +10,7 @@ use std::sync::Arc;
 
 use tokio_util::sync::CancellationToken;
 
-use self::{desk::Desk, listener::Listener};
+use self::{handler::Desk, listener::Listener};
 pub use self::{listener::bind, sample::Sample};
 use crate::{config::Acks, message::Notary, metrics::Metrics, store::Store};
 
@@ -25,6 +25,6 @@ pub fn start(
     stopping: CancellationToken,
 ) -> anyhow::Result<(impl Future<Output = ()> + use<>, impl Future<Output = ()> + use<>)> {
     let (queue, recorder) = recorder::start(store.receipts(config), metrics.clone());
-    let desk = Desk::new(config, notary, store, queue, metrics.clone());
-    Ok((Listener::new(config, socket.try_clone()?, desk, stopping)?.run(), recorder))
+    let routes = Desk::new(config, notary, store, queue, metrics.clone()).into_routes();
+    Ok((Listener::new(config, socket.try_clone()?, routes, stopping)?.run(), recorder))
 }

@@ -11,6 +11,8 @@ use toml::{
     de::{DeTable, DeValue, Deserializer},
 };
 
+use crate::problem::problem;
+
 const PREFIX: &str = "OUTBOX_RELAY_";
 /// Of a key file, a PEM block, a URL and a webhook secret.
 const SIGNS_OF_A_SECRET: [&str; 4] = ["{", "-----", ":/", "whsec_"];
@@ -24,7 +26,7 @@ pub fn read_text(path: &Path) -> anyhow::Result<String> {
         name => format!("cannot read {name}"),
     })?;
     let text =
-        String::from_utf8(bytes).map_err(|_| anyhow!("{} is not UTF-8 text; save it as UTF-8", path.display()))?;
+        String::from_utf8(bytes).map_err(|_| problem!("{} is not UTF-8 text", path.display(); "save it as UTF-8"))?;
     Ok(text.trim_start_matches('\u{feff}').to_owned())
 }
 

@@ -25,6 +25,7 @@ pub use self::{
     retry::Retry,
     values::{OnSent, Origin, Schedule, Span},
 };
+use crate::problem::problem;
 use crate::row::Status;
 
 #[derive(Debug, Clone, Deserialize)]
@@ -445,7 +446,7 @@ pub fn secrets(section: &str, listed: &[SecretString], file: Option<&Path>) -> a
     }
     anyhow::ensure!(
         !secrets.is_empty(),
-        "{section}.secrets is empty; list a secret there, or set {section}.secrets_file"
+        problem!("{section}.secrets is empty"; "list a secret there, or set {section}.secrets_file")
     );
     Ok(secrets)
 }

@@ -20,6 +20,7 @@ use anyhow::ensure;
 use futures_util::future::BoxFuture;
 
 pub use self::requests::requests;
+use crate::problem::problem;
 use crate::{
     config::{Config, DestinationSection},
     message::{Content, Headers, Message},
@@ -146,7 +147,9 @@ pub fn from_config(config: &Config) -> anyhow::Result<Vec<(String, Arc<dyn Desti
             #[cfg(feature = "amqp")]
             DestinationSection::Amqp(amqp) => Arc::new(amqp::Amqp::new(name, amqp)?),
             #[cfg(not(all(feature = "kafka", feature = "amqp")))]
-            _ => anyhow::bail!("this build cannot send to the destination {name}; build it with the default features"),
+            _ => anyhow::bail!(
+                problem!("this build cannot send to the destination {name}"; "build it with the default features")
+            ),
         };
         Ok((name.to_owned(), destination))
     };
@@ -173,7 +176,7 @@ fn content_type_of(body: &[u8]) -> &'static str {
 fn needs_payload(columns: &[String], has_templates: bool) -> anyhow::Result<()> {
     ensure!(
         has_templates || columns.iter().any(|name| name == "payload"),
-        "message.load selects no `payload`; add that column, or set message.templates"
+        problem!("message.load selects no `payload`"; "add that column, or set message.templates")
     );
     Ok(())
 }

@@ -12,6 +12,7 @@ use rustls::{
 use rustls_platform_verifier::BuilderVerifierExt;
 
 use crate::config::read_text;
+use crate::problem::problem;
 
 pub struct Tls {
     /// The only authorities to trust. With none, the system's are.
@@ -37,7 +38,10 @@ impl Tls {
         key_file: Option<&Path>,
     ) -> anyhow::Result<Self> {
         let Some(cert_file) = cert_file else {
-            ensure!(key_file.is_none(), "{section}.client_key_file needs its certificate; set client_cert_file too");
+            ensure!(
+                key_file.is_none(),
+                problem!("{section}.client_key_file needs its certificate"; "set client_cert_file too")
+            );
             return Ok(self);
         };
         let chain = certificates(cert_file).with_context(|| format!("{section}.client_cert_file"))?;
@@ -48,8 +52,7 @@ impl Tls {
                 bail!("{section}.client_key_file is not the key of the first certificate in client_cert_file")
             }
             Err(error) => bail!(
-                "{section}.client_cert_file: {error}; it takes an X.509 version 3 certificate, \
-                 with an ECDSA, Ed25519 or RSA key of 2,048 bits or more"
+                problem!("{section}.client_cert_file: {error}"; "it takes an X.509 version 3 certificate, with an ECDSA, Ed25519 or RSA key of 2,048 bits or more")
             ),
         };
         Ok(Self { identity: Some(Arc::new(identity.into())), ..self })
@@ -60,9 +63,9 @@ impl Tls {
         let builder = ClientConfig::builder_with_provider(aws_lc_rs::default_provider().into())
             .with_safe_default_protocol_versions()?;
         let builder = if self.roots.is_empty() && is_used {
-            builder
-                .with_platform_verifier()
-                .context("cannot set up TLS; install the system's CA certificates, or set ca_file")?
+            builder.with_platform_verifier().map_err(
+                |error| problem!("cannot set up TLS: {error}"; "install the system's CA certificates, or set ca_file"),
+            )?
         } else {
             builder.with_root_certificates(self.roots.clone())
         };

@@ -65,11 +65,14 @@ impl Alarm {
         sweep
     }
 
-    /// Returns at `latest`, or when the alarm goes off.
+    pub fn next(&self, latest: Instant) -> Instant {
+        self.state.lock().wake_at.map_or(latest, |instant| instant.min(latest))
+    }
+
+    /// Returns at `latest`, or when a poll is due.
     pub async fn wait(&self, latest: Instant) {
         loop {
-            let until = self.state.lock().wake_at.map_or(latest, |instant| instant.min(latest));
-            if tokio::time::timeout_at(until.into(), self.changed.notified()).await.is_err() {
+            if tokio::time::timeout_at(self.next(latest).into(), self.changed.notified()).await.is_err() {
                 return;
             }
         }

@@ -107,6 +107,7 @@ impl Dispatcher {
                         break;
                     }
                 }
+                tracing::debug!(row = %id.printable(), "no more tries to clear the token");
                 drop(permit);
             };
             self.context.attempts.spawn(self.context.stopping.clone().run_until_cancelled_owned(keep_trying));

@@ -3,7 +3,7 @@
 use super::{Dispatcher, memory::Reservation};
 use crate::{
     row::{Cause, Failure, Fault, RowId, Source},
-    store::{self, Loaded},
+    store::{self, Bisection, Loaded},
 };
 
 pub struct LoadedRow {
@@ -66,18 +66,16 @@ impl Dispatcher {
             let no_room = || Cause::NotStarted.because(Fault::Nobody, "dispatch.max_bytes_in_flight was used up");
             Ok(LoadedRow { reservation: self.memory.reserve(own_cost).ok_or_else(no_room)?, sources: vec![source] })
         };
-        let mut parts = vec![ids];
-        while let Some(part) = parts.pop() {
+        let mut parts = Bisection::of(ids);
+        while let Some(part) = parts.next() {
             match store.load_with(part, &mut admit).await {
                 Ok(rows) if loaded.is_empty() => *loaded = rows,
                 Ok(rows) => loaded.extend(rows),
                 Err(error) if error.is_temporary() => return Err(error),
                 Err(error) => {
                     store.load(&[]).await?;
-                    if let [id] = part {
+                    if let Some(id) = parts.failed(part) {
                         loaded.insert(id.clone(), Err(load_failure(&error.without_data(), Fault::Configuration)));
-                    } else {
-                        parts.extend(part.chunks(part.len().div_ceil(2)));
                     }
                 }
             }

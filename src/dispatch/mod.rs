@@ -212,6 +212,7 @@ impl Dispatcher {
             match self.dispatch_ids(hints, permits, Newness::Unknown).await {
                 Ok(missing) => {
                     if !self.hints.missed(missing) {
+                        tracing::debug!(destination = %self.name, "ids that stay locked are left to the poller");
                         self.alarm.ring();
                     }
                 }

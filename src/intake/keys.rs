@@ -11,6 +11,7 @@ use tokio::{sync::mpsc, time::MissedTickBehavior};
 use super::Router;
 use crate::{
     dispatch::{Context, Hint},
+    logging::LogOnChange,
     store::Successor,
 };
 
@@ -25,6 +26,7 @@ pub async fn follow_keys(router: Arc<Router>, mut successors: mpsc::Receiver<Suc
     let mut ticks = tokio::time::interval(interval);
     ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
     let (mut swept_to, mut is_hurried) = (None, false);
+    let mut logged = LogOnChange::default();
     loop {
         let (mut keys, mut received) = (Vec::new(), Vec::new());
         tokio::select! {
@@ -53,14 +55,17 @@ pub async fn follow_keys(router: Arc<Router>, mut successors: mpsc::Receiver<Suc
         let keys: Vec<_> = keys.iter().collect::<HashSet<_>>().into_iter().collect();
         if !keys.is_empty() {
             match store.next_of_keys(&keys).await {
-                Ok(ids) => router.hint(ids.into_iter().map(Hint::polled).collect()),
+                Ok(ids) => {
+                    logged.clear();
+                    router.hint(ids.into_iter().map(Hint::polled).collect());
+                }
                 Err(error) => {
                     keys_lost.store(true, Relaxed);
-                    // No poll looks at blocked rows, so none would notice that the table has changed.
-                    if !error.is_temporary() {
+                    if !error.is_temporary() && logged.is_new(&error) {
                         tracing::error!(%error, "cannot look up the ordering keys");
-                        let _ = store.reinspect().await;
                     }
+                    // No poll looks at blocked rows, so none would notice that the table has changed.
+                    store.reinspect_after(&error).await;
                 }
             }
         }

@@ -17,6 +17,7 @@ use std::{
 
 use crate::{
     dispatch::{Dispatcher, Hint},
+    logging::LogOnChange,
     policy::Queue,
     row::{Newness, RowId, Time},
     store::{self, Cursor, Route},
@@ -87,23 +88,21 @@ impl Poller {
     /// Runs until the relay stops.
     pub async fn run(mut self) {
         let context = self.dispatcher.context.clone();
-        let mut last_error = None;
+        let mut logged = LogOnChange::default();
         while !context.stopping.is_cancelled() {
             let error = self.work().await.err();
-            let text = error.as_ref().map(ToString::to_string);
             context.refusals.poll.record(error.as_ref());
-            if let Some(error) = error {
-                if text != last_error {
-                    tracing::error!(destination = self.dispatcher.name, %error, "the poll failed");
-                }
-                if !error.is_temporary() {
-                    let _ = context.store.reinspect().await;
-                }
-                self.routes.clear();
-                self.dispatcher.alarm.sweep();
-                context.stopping.run_until_cancelled(tokio::time::sleep(GAP_AFTER_AN_ERROR)).await;
+            let Some(error) = error else {
+                logged.clear();
+                continue;
+            };
+            if logged.is_new(&error) {
+                tracing::error!(destination = self.dispatcher.name, %error, "the poll failed");
             }
-            last_error = text;
+            context.store.reinspect_after(&error).await;
+            self.routes.clear();
+            self.dispatcher.alarm.sweep();
+            context.stopping.run_until_cancelled(tokio::time::sleep(GAP_AFTER_AN_ERROR)).await;
         }
     }
 
@@ -119,9 +118,12 @@ impl Poller {
             }
         }
         let next_probe = dispatcher.limiter.next_probe().filter(|instant| *instant > self.polled_at);
+        let latest = next_probe.map_or(self.next_poll, |instant| instant.min(self.next_poll));
+        let seconds = dispatcher.alarm.next(latest).saturating_duration_since(Instant::now()).as_secs();
+        tracing::debug!(destination = %dispatcher.name, seconds, "the poller rests");
         let rest = async {
             tokio::time::sleep_until((self.polled_at + SHORTEST_GAP.min(self.interval)).into()).await;
-            dispatcher.alarm.wait(next_probe.map_or(self.next_poll, |instant| instant.min(self.next_poll))).await;
+            dispatcher.alarm.wait(latest).await;
         };
         stopping.run_until_cancelled(rest).await;
         Ok(())
@@ -131,6 +133,7 @@ impl Poller {
     pub async fn poll(&mut self) -> store::Result<()> {
         let dispatcher = &self.dispatcher;
         let store = &dispatcher.context.store;
+        tracing::debug!(destination = %dispatcher.name, "the poller looks");
         self.polled_at = Instant::now();
         self.next_poll = self.polled_at + self.interval;
         let (sweep_wanted, now) = (dispatcher.alarm.reset(), store.now());

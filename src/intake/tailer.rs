@@ -15,6 +15,7 @@ use mysql_async::BinlogStream;
 use super::{Router, events::Reader};
 use crate::{
     dispatch::Missed,
+    logging::LogOnChange,
     store::{self, Error, HEARTBEAT, LogEnd, Origin},
 };
 
@@ -27,12 +28,12 @@ const RECONNECT_DELAY_WHEN_REFUSED: Duration = Duration::from_secs(5);
 
 pub struct Tailer {
     router: Arc<Router>,
-    last_warning: Option<String>,
+    warning: LogOnChange,
 }
 
 impl Tailer {
     pub fn new(router: Arc<Router>) -> Self {
-        Self { router, last_warning: None }
+        Self { router, warning: LogOnChange::default() }
     }
 
     /// Runs until it is dropped. `first_attempt_ended` is called once, whichever way that attempt went.
@@ -44,11 +45,11 @@ impl Tailer {
             let Err(error) = self.tail(&mut attempt_ended).await;
             context.metrics.binlog_connected.set(0);
             *context.binlog_since.lock() = None;
-            if self.last_warning.replace(error.to_string()) != Some(error.to_string()) {
+            if self.warning.is_new(&error) {
                 tracing::warn!(%error, "no binlog: the poller alone finds new rows");
             }
             attempt_ended();
-            let is_refused = matches!(error, Error::Unfit(_) | Error::Tls { .. } | Error::Login { .. });
+            let is_refused = !error.is_temporary() && !error.problems().is_empty();
             tokio::time::sleep(if is_refused { RECONNECT_DELAY_WHEN_REFUSED } else { RECONNECT_DELAY }).await;
         }
     }
@@ -61,7 +62,7 @@ impl Tailer {
         context.metrics.heard_from_binlog(Duration::ZERO);
         context.metrics.binlog_connected.set(1);
         *context.binlog_since.lock() = Some(context.store.now());
-        self.last_warning = None;
+        self.warning.clear();
         tracing::info!("binlog connected");
         self.router.sweep(Missed::AnyRows);
         connected();

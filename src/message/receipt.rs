@@ -7,6 +7,7 @@ use aws_lc_rs::{constant_time::verify_slices_are_equal, hmac};
 use base64::{Engine, prelude::BASE64_URL_SAFE_NO_PAD};
 use secrecy::ExposeSecret;
 
+use crate::problem::problem;
 use crate::{
     config::{self, Acks},
     row::{RowId, Time},
@@ -40,7 +41,7 @@ impl Notary {
             let secret = secret.expose_secret().trim();
             ensure!(
                 secret.len() >= SHORTEST_SECRET,
-                "acks.secrets: a secret needs at least {SHORTEST_SECRET} characters; make one with: openssl rand -base64 32"
+                problem!("acks.secrets: a secret needs at least {SHORTEST_SECRET} characters"; "make one with: openssl rand -base64 32")
             );
             keys.push(hmac::Key::new(hmac::HMAC_SHA256, secret.as_bytes()));
         }

@@ -15,6 +15,7 @@ use super::{
     jinja::{Jinja, Text, Variables, from_json},
     not_json,
 };
+use crate::problem::problem;
 use crate::{
     config::{self, read_toml},
     row::{Cause, Failure, Fault, Source},
@@ -73,7 +74,7 @@ impl Templates {
     pub fn read(path: &Path, config: &config::Message) -> anyhow::Result<Self> {
         let written: BTreeMap<String, KindInFile> = read_toml(path).context("message.templates")?;
         let file = path.display().to_string();
-        ensure!(!written.is_empty(), "{file} has no templates; add a [KIND] table with its texts");
+        ensure!(!written.is_empty(), problem!("{file} has no templates"; "add a [KIND] table with its texts"));
         let (mut jinja, mut kinds) = (Jinja::new(), HashMap::new());
         for (name, kind) in written {
             let compiler = Compiler { jinja: &mut jinja, single_line: &config.single_line, variables: Vec::new() };
@@ -85,21 +86,24 @@ impl Templates {
 
     pub fn check_columns(&self, columns: &[String]) -> anyhow::Result<()> {
         let selected = |name: &str| columns.iter().any(|column| column == name);
-        ensure!(selected("kind"), "message.load selects no `kind`, which chooses the template; add that column");
+        ensure!(
+            selected("kind"),
+            problem!("message.load selects no `kind`, which chooses the template"; "add that column")
+        );
         if let Some(name) = self.json_columns.iter().find(|name| !selected(name)) {
-            bail!("message.json_columns names `{name}`, which message.load does not select; add that column");
+            bail!(
+                problem!("message.json_columns names `{name}`, which message.load does not select"; "add that column")
+            );
         }
         for (name, kind) in &self.kinds {
             ensure!(
                 kind.values.is_empty() || selected("values"),
-                "{}: {name} has `values`, but message.load selects no column of that name; add it",
-                self.file
+                problem!("{}: {name} has `values`, but message.load selects no column of that name", self.file; "add it")
             );
             if let Some(unknown) = kind.variables.iter().find(|variable| !selected(variable)) {
                 let known = [&kind.values, columns].concat().join(", ");
                 bail!(
-                    "{}: {name} uses `{unknown}`, which is neither among its values nor a column of message.load; use one of: {known}",
-                    self.file
+                    problem!("{}: {name} uses `{unknown}`, which is neither among its values nor a column of message.load", self.file; "use one of: {known}")
                 );
             }
         }
@@ -208,7 +212,7 @@ impl Compiler<'_> {
             match value {
                 toml::Value::String(source) => data.push(self.field(key, &name, &source)?),
                 toml::Value::Table(_) => platforms.push((name.clone(), self.node(key, &name, value)?)),
-                _ => bail!("{key} must be a text; put it in quotes"),
+                _ => bail!(problem!("{key} must be a text"; "put it in quotes")),
             }
         }
         for (name, source) in written.notification {

@@ -6,6 +6,7 @@ use crate::{
     config::Config,
     destination::{self, Destination},
     health::Health,
+    logging::LogOnChange,
     message::Composer,
     store::{self, Access, Pool, Store},
 };
@@ -35,11 +36,11 @@ impl Setup {
 
     /// Waits for a server that is not up yet. Any other error ends the wait.
     pub async fn wait_for_store(&self, health: &Health) -> store::Result<Store> {
-        let mut last_warning = None;
+        let mut warning = LogOnChange::default();
         loop {
             match self.open_store().await {
                 Err(error) if error.is_temporary() => {
-                    if last_warning.replace(error.to_string()) != Some(error.to_string()) {
+                    if warning.is_new(&error) {
                         tracing::warn!(%error, "waiting for MySQL");
                     }
                     health.set_database(Err(error));

@@ -2,7 +2,7 @@
 
 use std::{panic::AssertUnwindSafe, time::Duration};
 
-use anyhow::{Context, anyhow, bail};
+use anyhow::{Context, bail};
 use futures_util::FutureExt;
 use mysql_async::{Conn, DriverError, Opts, OptsBuilder};
 use percent_encoding::percent_decode_str;
@@ -11,6 +11,7 @@ use url::Url;
 
 use super::{Error, Result, sql::literal, tls};
 use crate::config::{self, read_text};
+use crate::problem::problem;
 
 const FORM: &str = "mysql://user:password@host:port/database";
 /// MySQL's own ceiling, so that any row can be loaded.
@@ -28,13 +29,13 @@ impl Address {
         let text = match (&config.url, &config.url_file) {
             (Some(url), None) => url.expose_secret().to_owned(),
             (None, Some(file)) => read_text(file).context("database.url_file")?,
-            (Some(_), Some(_)) => bail!("database.url and database.url_file are both set; keep one"),
-            (None, None) => bail!("database.url is not set; set it, or OUTBOX_RELAY_DATABASE__URL, to {FORM}"),
+            (Some(_), Some(_)) => bail!(problem!("database.url and database.url_file are both set"; "keep one")),
+            (None, None) => {
+                bail!(problem!("database.url is not set"; "set it, or OUTBOX_RELAY_DATABASE__URL, to {FORM}"))
+            }
         };
         // With an unescaped `/`, `?` or `#` in the password, any part of the URL may be part of it. Quote none.
-        let malformed = || {
-            anyhow!("database.url is not of the form {FORM}; percent-encode characters such as / ? # @ in the password")
-        };
+        let malformed = || problem!("database.url is not of the form {FORM}"; "percent-encode characters such as / ? # @ in the password");
         let url = Url::parse(text.trim()).map_err(|_| malformed())?;
         let stray_at = url.path().contains('@')
             || url.query_pairs().any(|(name, value)| name.contains('@') || value.contains('@'));
@@ -46,7 +47,7 @@ impl Address {
             || database.is_empty()
             || url.username().is_empty()
         {
-            return Err(malformed());
+            bail!(malformed());
         }
         let password = match &config.password_file {
             Some(file) => {

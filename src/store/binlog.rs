@@ -12,6 +12,7 @@ use mysql_async::{
 use mysql_common::proto::codec::error::PacketCodecError;
 
 use super::{Error, IdLayout, Origin, Result, Store, pool::Session};
+use crate::problem::problem;
 
 pub const HEARTBEAT: Duration = Duration::from_millis(500);
 /// The driver holds an event of any table in memory, several times over. A larger one ends the stream, and the next
@@ -33,7 +34,7 @@ impl Session {
     pub(super) async fn log_end(&mut self) -> Result<LogEnd> {
         let end = self.rows(self.show_log_status()).await.map_err(no_grant)?.pop();
         let end = end.and_then(|mut cells| Some(LogEnd { file: cells.bytes()?, position: cells.number()? }));
-        end.ok_or_else(|| Error::Unfit("the server's binlog is off; start it with --log-bin".into()))
+        end.ok_or_else(|| Error::from(problem!("the server's binlog is off"; "start it with --log-bin")))
     }
 }
 
@@ -43,7 +44,7 @@ pub(super) fn stream_request(file: &[u8], position: u64) -> BinlogStreamRequest<
 }
 
 fn no_grant(error: Error) -> Error {
-    error.explain(|error| format!("{error}; grant REPLICATION SLAVE and REPLICATION CLIENT on *.* to the relay's user"))
+    error.explain("cannot read the binlog", "grant REPLICATION SLAVE and REPLICATION CLIENT on *.* to the relay's user")
 }
 
 pub fn stream_error(error: mysql_async::Error) -> Error {

@@ -3,6 +3,10 @@
 use mysql_async::{DriverError, IoError};
 
 use super::tls;
+use crate::problem::{Problem, problem};
+
+const LEAVE_THE_REPLICA: &str = "database.url must lead to the primary, \
+    or, if the outbox's rows are written on this server, set database.allow_replica = true";
 
 pub type Result<T> = std::result::Result<T, Error>;
 
@@ -18,10 +22,7 @@ pub enum Error {
     #[error("MySQL is read-only; database.url must lead to the primary")]
     ReadOnly,
     /// Waiting helps once it has been promoted, or the address has moved.
-    #[error(
-        "MySQL is a running replica of {primary}; database.url must lead to the primary, \
-         or, if the outbox's rows are written on this server, set database.allow_replica = true"
-    )]
+    #[error("MySQL is a running replica of {primary}; {LEAVE_THE_REPLICA}")]
     Replica { primary: String },
     /// The server is well, but the binlog stream has to be opened again.
     #[error("{0}")]
@@ -34,9 +35,12 @@ pub enum Error {
     /// The server understood the statement or the login, and said no.
     #[error("MySQL error {code}: {message}")]
     Refused { code: u16, message: String },
-    /// The configuration and the server do not fit together. The text names the fix.
-    #[error("{0}")]
-    Unfit(String),
+    /// A refusal, with what the relay was doing.
+    #[error("{what}: {refusal}; {fix}")]
+    Explained { what: String, refusal: Box<Error>, fix: String },
+    /// The configuration and the server do not fit together. The text has a line for each problem.
+    #[error("{}", .0.iter().map(Problem::to_string).collect::<Vec<_>>().join("\n"))]
+    Misconfigured(Vec<Problem>),
 }
 
 impl Error {
@@ -57,9 +61,41 @@ impl Error {
         }
     }
 
-    /// Says what was being done and how to mend it, if the server refused.
-    pub(super) fn explain(self, explanation: impl FnOnce(&Self) -> String) -> Self {
-        if matches!(self, Self::Refused { .. }) { Self::Unfit(explanation(&self)) } else { self }
+    /// If the server refused, adds what failed and how to fix it.
+    pub(super) fn explain(self, what: impl Into<String>, fix: impl Into<String>) -> Self {
+        match self {
+            Self::Refused { .. } => Self::Explained { what: what.into(), refusal: self.into(), fix: fix.into() },
+            other => other,
+        }
+    }
+
+    /// The server's own code and text, if it refused.
+    pub fn refusal(&self) -> Option<(u16, &str)> {
+        match self {
+            Self::Refused { code, message } => Some((*code, message)),
+            Self::Explained { refusal, .. } => refusal.refusal(),
+            _ => None,
+        }
+    }
+
+    /// Empty if the error knows no fix.
+    pub fn problems(&self) -> Vec<Problem> {
+        match self {
+            Self::Misconfigured(problems) => problems.clone(),
+            Self::Explained { what, refusal, fix } => vec![problem!("{what}: {refusal}"; "{fix}")],
+            Self::Tls { problem, fix } => vec![problem!("TLS to MySQL failed: {problem}"; "{fix}")],
+            Self::Login { problem, fix } => vec![problem!("cannot log in: {problem}"; "{fix}")],
+            Self::Replica { primary } => {
+                vec![problem!("MySQL is a running replica of {primary}"; "{LEAVE_THE_REPLICA}")]
+            }
+            _ => Vec::new(),
+        }
+    }
+}
+
+impl From<Problem> for Error {
+    fn from(problem: Problem) -> Self {
+        Self::Misconfigured(vec![problem])
     }
 }
 

@@ -8,6 +8,7 @@ use super::{
     sql::{Cells, id_literal, literal},
     table::Table,
 };
+use crate::problem::problem;
 use crate::{
     config::Config,
     row::{Cause, Row, RowId, Status, Time},
@@ -100,7 +101,7 @@ impl Store {
     pub fn parse_id(&self, text: &str) -> Result<RowId> {
         let table = self.table();
         table.id_type.parse(text).ok_or_else(|| {
-            Error::Unfit(format!("{text:?} is no value of {}; write an id as `outbox-relay list` shows it", table.id))
+            Error::from(problem!("{text:?} is no value of {}", table.id; "write an id as `outbox-relay list` shows it"))
         })
     }
 

@@ -88,13 +88,10 @@ impl History {
     }
 
     fn explain(&self, error: Error) -> Error {
-        error.explain(|error| {
-            format!(
-                "cannot use the history table {}: {error}; create it with `outbox-relay migrate`, \
-                 check history.table, and grant SELECT, INSERT and DELETE on it",
-                self.name
-            )
-        })
+        error.explain(
+            format!("cannot use the history table {}", self.name),
+            "create it with `outbox-relay migrate`, check history.table, and grant SELECT, INSERT and DELETE on it",
+        )
     }
 }
 

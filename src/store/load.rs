@@ -11,6 +11,7 @@ use super::{
     sql::{Cells, id_list, identifier, literal},
     table::Table,
 };
+use crate::problem::problem;
 use crate::{
     config::Config,
     row::{AcceptedDevices, Cause, Failure, Fault, MOST_DEVICES, RowId, Source},
@@ -48,34 +49,33 @@ impl Statements {
             None => format!("SELECT {0} AS id, payload FROM {1} WHERE {0} IN ({IDS})", table.id, table.by_id()),
         };
         if !load.contains(IDS) {
-            return Err(Error::Unfit(format!(
-                "message.load has no `{IDS}`; end it with: WHERE {} IN ({IDS})",
-                table.id
-            )));
+            return Err(Error::from(
+                problem!("message.load has no `{IDS}`"; "end it with: WHERE {} IN ({IDS})", table.id),
+            ));
         }
-        let statement = session.prepare(&load.replace(IDS, "NULL")).await.map_err(|error| {
-            error.explain(|error| format!("message.load does not run: {error}; mend the query, or grant what it reads"))
-        })?;
+        let statement = session
+            .prepare(&load.replace(IDS, "NULL"))
+            .await
+            .map_err(|error| error.explain("message.load does not run", "mend the query, or grant what it reads"))?;
         let columns = column_names(&statement.columns());
         if !columns.iter().any(|name| name == "id") || statement.num_params() > 0 {
-            return Err(Error::Unfit(format!(
-                "message.load must select {} AS id, and take no parameter but {IDS}",
-                table.id
+            return Err(Error::from(problem!(
+                "message.load must select {} AS id, and take no parameter but {IDS}", table.id; "correct the query"
             )));
         }
         if let Some(twice) =
             columns.iter().enumerate().find_map(|(index, name)| columns[..index].contains(name).then_some(name))
         {
-            return Err(Error::Unfit(format!("message.load selects two columns named `{twice}`; rename one with AS")));
+            return Err(Error::from(
+                problem!("message.load selects two columns named `{twice}`"; "rename one with AS"),
+            ));
         }
 
         let mut clear_token = None;
         if let Some(sql) = config.fcm.as_ref().and_then(|fcm| fcm.clear_token.as_deref()) {
             let clear = clear_token.insert(ClearToken::parse(sql, &columns)?);
             session.prepare(&clear.sql).await.map_err(|error| {
-                error.explain(|error| {
-                    format!("fcm.clear_token does not run: {error}; mend the statement, or grant what it changes")
-                })
+                error.explain("fcm.clear_token does not run", "mend the statement, or grant what it changes")
             })?;
         }
         Ok(Self { load, columns, max_bytes: config.message.max_bytes, clear_token })
@@ -94,16 +94,21 @@ fn too_many_rows(most: usize) -> Failure {
 
 impl ClearToken {
     fn parse(sql: &str, columns: &[String]) -> Result<Self> {
-        let unfit = |problem: &str| Error::Unfit(format!("fcm.clear_token {problem}"));
-        let parsed =
-            ParsedNamedParams::parse(sql.as_bytes()).map_err(|_| unfit("may not use `?`; write :column instead"))?;
+        let parsed = ParsedNamedParams::parse(sql.as_bytes())
+            .map_err(|_| problem!("fcm.clear_token may not use `?`"; "write :column instead"))?;
         let parameters: Vec<_> =
             parsed.params().iter().map(|name| String::from_utf8_lossy(name).into_owned()).collect();
         if let Some(unknown) = parameters.iter().find(|name| !columns.contains(name)) {
-            return Err(unfit(&format!("uses :{unknown}, which message.load does not select; add that column")));
+            return Err(
+                problem!("fcm.clear_token uses :{unknown}, which message.load does not select"; "add that column")
+                    .into(),
+            );
         }
         if !parameters.iter().any(|name| name == "token") {
-            return Err(unfit("must compare with :token, or it would clear a token that was registered meanwhile"));
+            return Err(Error::from(problem!(
+                "fcm.clear_token must compare with :token, or it would clear a token that was registered meanwhile";
+                "add that condition"
+            )));
         }
         Ok(Self { sql: String::from_utf8_lossy(parsed.query()).into_owned(), parameters })
     }

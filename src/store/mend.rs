@@ -145,7 +145,7 @@ impl Store {
 
 impl Table {
     fn needs_update(&self, error: super::Error) -> super::Error {
-        error.explain(|error| format!("cannot change rows: {error}; the user needs UPDATE on {}", self.name))
+        error.explain("cannot change rows", format!("the user needs UPDATE on {}", self.name))
     }
 }
 

@@ -10,6 +10,7 @@ use super::{
     schema::Schema,
     sql::{identifier, literal},
 };
+use crate::problem::problem;
 
 const APPLIED: &str = "outbox_relay_migrations";
 /// An ALTER waits for the table's open transactions, and meanwhile every writer waits for the ALTER.
@@ -59,7 +60,10 @@ impl Pool {
     /// Applies the steps that `table` lacks, and returns their version numbers.
     pub async fn migrate(self: &Arc<Self>, migrations: &Migrations, table: &str) -> Result<Vec<usize>> {
         let explain = |error: Error| {
-            error.explain(|error| format!("cannot migrate `{table}`: {error}; migrate needs CREATE, ALTER, INDEX, SELECT and INSERT on the database"))
+            error.explain(
+                format!("cannot migrate `{table}`"),
+                "migrate needs CREATE, ALTER, INDEX, SELECT and INSERT on the database",
+            )
         };
         patiently(table, || self.apply(migrations, table)).await.map_err(explain)
     }
@@ -84,9 +88,9 @@ impl Pool {
         // The record of a table that has since been dropped does not count.
         let current = state.number::<usize>().filter(|_| state.flag()).unwrap_or(0);
         if current > migrations.steps.len() {
-            return Err(Error::Unfit(format!(
-                "`{table}` is at version {current}, from a newer release; upgrade outbox-relay"
-            )));
+            return Err(Error::from(
+                problem!("`{table}` is at version {current}, from a newer release"; "upgrade outbox-relay"),
+            ));
         }
 
         let has = async |session: &mut Session, step: &Step| {
@@ -102,7 +106,9 @@ impl Pool {
                 session.execute(&format!("{BRIEF_LOCK_WAIT}; {sql}")).await?;
             }
             if !has(&mut session, &migrations.steps[0]).await? {
-                return Err(Error::Unfit(format!("`{table}` exists and is not the relay's; {}", migrations.if_taken)));
+                return Err(Error::from(
+                    problem!("`{table}` exists and is not the relay's"; "{}", migrations.if_taken),
+                ));
             }
             session
                 .execute(&format!("INSERT IGNORE INTO {APPLIED} (table_name, version) VALUES ({name}, {version})"))
@@ -121,7 +127,7 @@ pub(super) async fn patiently<T, F: Future<Output = Result<T>>>(table: &str, cha
     let changed = changed.notify(|_, _| tracing::warn!(table, "waiting for the table's open transactions to end"));
     changed.await.map_err(|error| match error {
         Error::Locked(_) => {
-            Error::Unfit(format!("an open transaction has been using `{table}` for minutes; end it, and try again"))
+            Error::from(problem!("an open transaction has been using `{table}` for minutes"; "end it, and try again"))
         }
         error => error,
     })

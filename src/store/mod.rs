@@ -5,6 +5,7 @@ pub mod adopt;
 mod backends;
 mod backlog;
 mod binlog;
+mod bisection;
 pub mod checkup;
 mod claim;
 mod claimed;
@@ -50,6 +51,7 @@ pub use self::{
     address::Address,
     backlog::Backlog,
     binlog::{HEARTBEAT, LogEnd, check_event_size, stream_error},
+    bisection::Bisection,
     claim::{Capacity, ClaimOutcome, ClaimTransaction, Committed},
     claimed::Claimed,
     error::{Error, Result},
@@ -71,6 +73,7 @@ use self::{
     claim::Quarantine, claimed::InProgress, history::History, load::Statements, pool::Session, runs::RunningKeys,
     scan::KnownRoutes, schema::Schema, table::Table,
 };
+use crate::problem::problem;
 use crate::{
     config::{Config, Outbox},
     row::{Rules, Time, ZoneGuard},
@@ -96,8 +99,8 @@ impl Store {
     pub async fn open(pool: Arc<Pool>, config: &Config) -> Result<Self> {
         let mut session = pool.session().await.map_err(|error| match error {
             // A relay that runs waits for a promotion. At a start, the address is more likely wrong.
-            Error::Replica { .. } => Error::Unfit(error.to_string()),
-            error => error.explain(|error| format!("cannot log in: {error}; check database.url")),
+            Error::Replica { .. } => Error::Misconfigured(error.problems()),
+            error => error.explain("cannot log in", "check database.url"),
         })?;
         let zone = config.database.time_zone;
         let table = inspect(&mut session, &config.outbox, zone, *config.dispatch.lease).await?;
@@ -135,24 +138,20 @@ impl Store {
         let table = self.table();
         let mut session = self.pool.session().await?;
         session.prepare(&table.empty_update()).await.map_err(|error| {
-            error.explain(|error| {
-                format!(
-                    "cannot claim rows: {error}; grant SELECT, UPDATE and DELETE on {} to the relay's user",
-                    table.name
-                )
-            })
+            error.explain(
+                "cannot claim rows",
+                format!("grant SELECT, UPDATE and DELETE on {} to the relay's user", table.name),
+            )
         })?;
-        session.prepare(&format!("SELECT 1 FROM {} WHERE FALSE FOR UPDATE SKIP LOCKED", table.name)).await.map_err(
-            |error| {
-                error
-                    .explain(|error| format!("cannot claim rows: {error}; SKIP LOCKED needs MySQL 8.0 or MariaDB 10.6"))
-            },
-        )?;
+        session
+            .prepare(&format!("SELECT 1 FROM {} WHERE FALSE FOR UPDATE SKIP LOCKED", table.name))
+            .await
+            .map_err(|error| error.explain("cannot claim rows", "SKIP LOCKED needs MySQL 8.0 or MariaDB 10.6"))?;
         table.check_on_sent(&mut session, self.now()).await?;
         // InnoDB refuses to log a READ COMMITTED write as a statement.
         if session.row("SELECT @@log_bin AND @@binlog_format = 'STATEMENT'").await?.flag() {
-            return Err(Error::Unfit(
-                "cannot claim rows while the server's binlog_format is STATEMENT; set it to ROW or MIXED".into(),
+            return Err(Error::from(
+                problem!("cannot claim rows while the server's binlog_format is STATEMENT"; "set it to ROW or MIXED"),
             ));
         }
         Ok(())
@@ -168,6 +167,13 @@ impl Store {
         let table = inspect(&mut self.pool.session().await?, &self.outbox, self.rules.zone, self.rules.lease).await?;
         *self.table.write() = Arc::new(table);
         Ok(())
+    }
+
+    /// A statement that the server refuses may mean that the table has changed.
+    pub async fn reinspect_after(&self, error: &Error) {
+        if !error.is_temporary() {
+            let _ = self.reinspect().await;
+        }
     }
 
     /// As in `shop.outbox`.
@@ -187,9 +193,10 @@ impl Store {
 async fn inspect(session: &mut Session, outbox: &Outbox, zone: Tz, lease: Duration) -> Result<Table> {
     let schema = Schema::read(session, &outbox.table).await.map_err(|error| {
         let create = if outbox.is_own_table() { "create it with `outbox-relay migrate`, " } else { "" };
-        error.explain(|error| {
-            format!("cannot read table `{}`: {error}; {create}check outbox.table, and grant SELECT on it", outbox.table)
-        })
+        error.explain(
+            format!("cannot read table `{}`", outbox.table),
+            format!("{create}check outbox.table, and grant SELECT on it"),
+        )
     })?;
     Table::fit(&schema, outbox, zone, lease)
 }

@@ -1,8 +1,9 @@
 //! Marks a sent row as its application would, in the statement that records the send.
 
-use super::{Error, Result, pool::Session, table::Table};
+use super::{Result, pool::Session, table::Table};
 use crate::{
     config::OnSent,
+    problem::problem,
     row::{Status, Time, format_offset, offset_of},
 };
 
@@ -44,11 +45,11 @@ impl Table {
                 r#"write it as "delete" or as "published = 1", and grant UPDATE on those columns"#.into()
             }
         };
-        let unfit = |problem: &dyn std::fmt::Display| format!("outbox.on_sent does not run: {problem}; {fix}");
+        let what = "outbox.on_sent does not run";
         let sql = self.record_send(on_sent, &self.is(Status::Sent), "FALSE", 1, now);
-        match session.prepare(&sql).await.map_err(|error| error.explain(|error| unfit(error)))?.num_params() {
+        match session.prepare(&sql).await.map_err(|error| error.explain(what, &fix))?.num_params() {
             0 => Ok(()),
-            _ => Err(Error::Unfit(unfit(&"it takes no parameter"))),
+            _ => Err(problem!("{what}: it takes no parameter"; "{fix}").into()),
         }
     }
 }

@@ -108,16 +108,15 @@ impl Store {
         let lock =
             format!("SELECT {id} FROM {} WHERE {id} IN ({}) AND {}", table.by_id(), id_list(ids), locks.join(" AND "));
         let guarded = session.rows(&lock).await.map_err(|error| {
-            error.explain(|error| {
-                format!("cannot lock the rows or their parents: {error}; `outbox-relay doctor` prints the GRANT")
-            })
+            error.explain("cannot lock the rows or their parents", "`outbox-relay doctor` prints the GRANT")
         })?;
         let guarded = guarded.into_iter().map(|mut cells| table.read_id(&mut cells)).collect::<Result<Vec<_>>>()?;
 
         let sql = table.delete(&format!("{id} IN ({}) AND {}", id_list(&guarded), walk.condition), ids.len());
-        let count = session.execute(&sql).await.map_err(|error| {
-            error.explain(|error| format!("cannot delete rows: {error}; the relay's user needs DELETE on {name}"))
-        })?;
+        let count = session
+            .execute(&sql)
+            .await
+            .map_err(|error| error.explain("cannot delete rows", format!("the relay's user needs DELETE on {name}")))?;
         session.commit("").await?;
         Ok(count as usize)
     }

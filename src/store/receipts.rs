@@ -4,11 +4,12 @@ use std::{collections::BTreeMap, sync::Arc};
 
 use super::{
     Error, Pool, Result, Store,
+    keyset::{Direction, Position, SortedIndex},
     sql::{Cells, identifier, literal, time_literal},
 };
 use crate::{
     config::{Acks, Config},
-    row::Time,
+    row::{RowId, Time},
 };
 
 const COLUMNS: &str = "outbox_id, sent_at, confirmed_at";
@@ -79,12 +80,18 @@ impl Receipts {
 
     /// The next receipts past `last` for messages sent before `time`, oldest first.
     pub async fn sent_before(&self, time: Time, last: Option<&Receipt>, limit: usize) -> Result<Vec<Receipt>> {
-        let mut condition = format!("sent_at < {}", instant(time));
-        if let Some(last) = last {
-            let (sent_at, id) = (instant(last.sent_at), literal(&last.id));
-            condition += &format!(" AND (sent_at > {sent_at} OR (sent_at = {sent_at} AND outbox_id > {id}))");
-        }
-        self.read(&format!("{} ORDER BY sent_at, outbox_id LIMIT {limit}", self.select("sent", &condition))).await
+        let (index, direction) = (SortedIndex { name: "sent".into(), tail: Vec::new() }, Direction::Ascending);
+        let place = last.map_or("TRUE".to_owned(), |last| {
+            let id = RowId::Text(last.id.as_str().into());
+            index.after(
+                "sent_at",
+                "outbox_id",
+                &Position { first: Some(instant(last.sent_at)), tail: Vec::new(), id },
+                direction,
+            )
+        });
+        let select = self.select(&index.name, &format!("sent_at < {} AND {place}", instant(time)));
+        self.read(&format!("{select} ORDER BY {} LIMIT {limit}", index.order("sent_at", "outbox_id", direction))).await
     }
 
     /// Deletes those that nobody holds, and counts them.
@@ -134,12 +141,10 @@ impl Receipts {
 
     fn explain(&self, error: Error) -> Error {
         let name = &self.name;
-        error.explain(|error| {
-            format!(
-                "cannot use the receipts table {name}: {error}; create it with `outbox-relay migrate`, \
-                 check acks.table, and grant SELECT, INSERT and DELETE on it"
-            )
-        })
+        error.explain(
+            format!("cannot use the receipts table {name}"),
+            "create it with `outbox-relay migrate`, check acks.table, and grant SELECT, INSERT and DELETE on it",
+        )
     }
 }
 

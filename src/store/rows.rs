@@ -10,6 +10,7 @@ use super::{
     sql::{Cells, id_list},
     table::Table,
 };
+use crate::problem::problem;
 use crate::row::{AcceptedDevices, OrderingKey, Row, RowId, RowState, Status, Time};
 
 const SHORTEST_RANGE: usize = 8;
@@ -95,7 +96,9 @@ impl Table {
 
     pub fn read_id(&self, cells: &mut Cells) -> Result<RowId> {
         let id = cells.bytes().and_then(|bytes| self.id_type.read(bytes));
-        id.ok_or_else(|| Error::Unfit(format!("{} holds a value that is no id of its type", self.id)))
+        id.ok_or_else(|| {
+            Error::from(problem!("{} holds a value that is no id of its type", self.id; "correct that row's id"))
+        })
     }
 
     fn read_status(&self, cells: &mut Cells) -> Option<Status> {

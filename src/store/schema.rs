@@ -6,6 +6,7 @@ use super::{
     pool::Session,
     sql::{identifier, literal},
 };
+use crate::problem::problem;
 
 pub(super) struct Schema {
     pub name: String,
@@ -86,7 +87,9 @@ impl Schema {
 
     pub fn column(&self, name: &str) -> Result<&Column> {
         self.find(name).ok_or_else(|| {
-            Error::Unfit(format!("table `{}` has no column `{name}`; name one of: {}", self.name, self.column_names()))
+            Error::from(
+                problem!("table `{}` has no column `{name}`", self.name; "name one of: {}", self.column_names()),
+            )
         })
     }
 

@@ -14,6 +14,7 @@ use super::{
     sql::{identifier, literal},
     time_column::TimeColumn,
 };
+use crate::problem::problem;
 use crate::{
     config::{Columns, OnSent, Outbox, Statuses},
     row::{Status, Time, hold_mark},
@@ -132,7 +133,7 @@ impl Table {
             expires_at: optional_time("expires_at", &names.expires_at)?,
             destination: destination.map(|column| Destination { column: column.quoted(), nullable: column.nullable }),
             ordering: names.ordering_key.as_ref().map(|key| fit.ordering(key, &names, config)).transpose()?,
-            due_index: requirements::due_index(schema, &names).map_err(Error::Unfit)?,
+            due_index: requirements::due_index(schema, &names)?,
             purge_index_has_status: by_status_and_age.is_some(),
             purge_index: by_status_and_age.or_else(|| schema.index_on(&[&names.created_at], &names.id)),
             stamped_columns: (schema.columns.iter())
@@ -166,10 +167,9 @@ struct Fitter<'a> {
 
 impl Fitter<'_> {
     fn unfit(&self, key: &str, column: &Column, need: &str) -> Error {
-        Error::Unfit(format!(
-            "column `{}` of `{}` ({}) cannot serve as outbox.columns.{key}: it {need}; alter it, or name another",
-            column.name, self.schema.name, column.definition
-        ))
+        Error::from(
+            problem!("column `{}` of `{}` ({}) cannot serve as outbox.columns.{key}: it {need}", column.name, self.schema.name, column.definition; "alter it, or name another"),
+        )
     }
 
     fn writable(&self, key: &str, name: &str) -> Result<&Column> {
@@ -191,13 +191,9 @@ impl Fitter<'_> {
                 _ => column.text_length().is_some_and(|length| word.chars().count() <= length),
             };
             if !fits {
-                return Err(Error::Unfit(format!(
-                    "column `{}` of `{}` ({}) cannot hold the status {word:?}; set outbox.statuses.{} to a value that it can",
-                    column.name,
-                    self.schema.name,
-                    column.definition,
-                    status.label()
-                )));
+                return Err(Error::from(
+                    problem!("column `{}` of `{}` ({}) cannot hold the status {word:?}", column.name, self.schema.name, column.definition; "set outbox.statuses.{} to a value that it can", status.label()),
+                ));
             }
         }
         Ok(())
@@ -234,7 +230,7 @@ impl Fitter<'_> {
         Ok(Ordering {
             key: self.schema.column(key)?.quoted(),
             stored_key: self.schema.column(if config.is_own_table() { "ordering_key" } else { key })?.quoted(),
-            index: requirements::ordering_index(self.schema, key, names).map_err(Error::Unfit)?,
+            index: requirements::ordering_index(self.schema, key, names)?,
             leased: leased.map(Column::quoted),
             writes_leased: leased.is_some_and(|column| !column.is_generated()),
             sequence: sequence.map(Column::quoted),

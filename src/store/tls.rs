@@ -9,6 +9,7 @@ use url::Url;
 
 use super::Error;
 use crate::config::read_text;
+use crate::problem::problem;
 
 /// mysql_async 0.37.1 skips the check of the name only if the error's text holds `NotValidForName`. rustls no longer
 /// writes that word, but it does quote the name that was asked for. It checks the name last, after the chain.
@@ -24,10 +25,12 @@ pub(super) fn options(url: &Url, host: &str) -> anyhow::Result<(Option<SslOpts>,
             "sslca" => ca = Some(pem()?),
             "sslcert" => certificate = Some(pem()?),
             "sslkey" => key = Some(pem()?),
-            _ => bail!("unknown parameter {name:?}; the known ones are ssl-mode, ssl-ca, ssl-cert and ssl-key"),
+            _ => bail!(
+                problem!("unknown parameter {name:?}"; "the known ones are ssl-mode, ssl-ca, ssl-cert and ssl-key")
+            ),
         }
     }
-    ensure!(certificate.is_some() == key.is_some(), "ssl-cert and ssl-key go together; give both");
+    ensure!(certificate.is_some() == key.is_some(), problem!("ssl-cert and ssl-key go together"; "give both"));
 
     let mode = mode.as_deref().unwrap_or(match (&ca, &certificate) {
         (Some(_), _) => "VERIFY_IDENTITY",
@@ -47,14 +50,18 @@ pub(super) fn options(url: &Url, host: &str) -> anyhow::Result<(Option<SslOpts>,
                 .with_danger_tls_hostname_override(Some(ANY_NAME)),
         ),
         ("VERIFY_CA", None) => {
-            bail!("ssl-mode=VERIFY_CA has no authority to check against; add ssl-ca=FILE, or use VERIFY_IDENTITY")
+            bail!(
+                problem!("ssl-mode=VERIFY_CA has no authority to check against"; "add ssl-ca=FILE, or use VERIFY_IDENTITY")
+            )
         }
         ("VERIFY_IDENTITY", Some(ca)) => Some(trust_only(options, ca)),
         ("VERIFY_IDENTITY", None) => Some(options),
         ("DISABLED" | "PREFERRED" | "REQUIRED", Some(_)) => {
-            bail!("ssl-mode={mode} would ignore ssl-ca; use VERIFY_CA or VERIFY_IDENTITY, or remove ssl-ca")
+            bail!(problem!("ssl-mode={mode} would ignore ssl-ca"; "use VERIFY_CA or VERIFY_IDENTITY, or remove ssl-ca"))
         }
-        _ => bail!("unknown ssl-mode {mode:?}; use DISABLED, PREFERRED, REQUIRED, VERIFY_CA or VERIFY_IDENTITY"),
+        _ => bail!(
+            problem!("unknown ssl-mode {mode:?}"; "use DISABLED, PREFERRED, REQUIRED, VERIFY_CA or VERIFY_IDENTITY")
+        ),
     };
     Ok((options, mode == "PREFERRED"))
 }

@@ -3,7 +3,7 @@
 use std::{collections::HashMap, fmt::Write};
 
 use super::{
-    Claimed, Error, Result,
+    Bisection, Claimed, Error, Result,
     history::History,
     pool::Session,
     sql::{id_literal, literal},
@@ -71,13 +71,10 @@ impl Table {
         // A missing grant or column is no row's fault.
         session.execute(&self.empty_update()).await?;
 
-        let mut batches = vec![writes];
-        while let Some(batch) = batches.pop() {
+        let mut batches = Bisection::of(writes);
+        while let Some(batch) = batches.next() {
             let Some(error) = self.try_writes(&mut session, batch, None).await? else { continue };
-            let [write] = batch else {
-                batches.extend(batch.chunks(batch.len().div_ceil(2)));
-                continue;
-            };
+            let Some(write) = batches.failed(batch) else { continue };
             // The table may cap the count. One of 0 would not mark a lease.
             let capped = RowWrite { retry_count: write.stored_retry_count, ..*write };
             if !(1..write.retry_count).contains(&capped.retry_count)

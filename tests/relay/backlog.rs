@@ -91,8 +91,8 @@ async fn old_retries_go_on_under_a_flood_of_new_rows() {
 async fn a_transaction_larger_than_every_queue_is_sent_whole_without_the_poller() {
     let stack = stack().await;
     let member = stack.db.add_member("token").await;
-    let _relay = without_polling(&stack).start().await;
-    let_sweeps_end().await;
+    let relay = without_polling(&stack).start().await;
+    let_sweeps_end(&relay).await;
 
     let ids = stack.db.commit_all(&[Push::to_all(&[member; 8000])]).await;
 

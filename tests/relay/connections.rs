@@ -96,7 +96,7 @@ async fn after_a_failover_the_pool_and_the_stream_follow_the_address() {
     let relay = via(without_polling(&stack), &stack.db, proxy.address());
     let relay = relay.start().await;
     assert_fast_path(&relay, &stack.db, member).await;
-    let_sweeps_end().await;
+    let_sweeps_end(&relay).await;
 
     // The old primary keeps its connections open, and goes on answering them.
     old.execute("SET GLOBAL read_only = ON").await;
@@ -174,7 +174,7 @@ async fn a_stream_cut_inside_a_transaction_loses_nothing() {
     let proxy = Proxy::to(db.server().address());
     let relay = via(with_short_lease(without_polling(&stack)), db, proxy.address());
     let relay = relay.start().await;
-    let_sweeps_end().await;
+    let_sweeps_end(&relay).await;
 
     // The notifications come first and take about 50 kB; then come as many of outbox rows.
     proxy.cut_after(70_000);

@@ -18,7 +18,7 @@ async fn wait_for_sent(relay: &Relay, trigger: &str, count: f64) {
 /// A relay that is past the sweeps that follow a connect, so that only the binlog brings it new rows.
 async fn without_polls(stack: &Stack) -> Relay {
     let relay = without_polling(stack).start().await;
-    let_sweeps_end().await;
+    let_sweeps_end(&relay).await;
     relay
 }
 
@@ -209,13 +209,13 @@ async fn a_token_that_an_open_transaction_replaces_is_never_cleared() {
     let mut login = locking(&stack.db, "member").await;
     let register = login.query_drop("UPDATE member SET fcm_token = 'new'");
     register.await.unwrap();
-    let relay = quick_retries(&stack).start().await;
+    let relay = quick_retries(&stack).set("log.level", "debug").start().await;
     stack.db.wait_for_status(id, Status::Failed).await;
+    assert!(!relay.logs().contains("no more tries"));
 
     login.query_drop("COMMIT").await.unwrap();
 
-    // The relay's next try to clear the old one is due within this time.
-    tokio::time::sleep(Duration::from_secs(2)).await;
+    relay.wait_for_log("no more tries to clear the token").await;
     let next = stack.db.push(member).await;
     assert_eq!(stack.fcm.wait_for_request(next).await.token, "new");
     assert_eq!(relay.metric("tokens_cleared_total", &[]).await, 0.0);

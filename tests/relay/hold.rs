@@ -215,7 +215,7 @@ async fn a_server_that_locks_but_does_not_write_gets_no_row_sent_twice_and_soon_
     let stack = stack().await;
     let db = &stack.db;
     let member = db.add_member("token").await;
-    let relay = stack.relay().set("dispatch.hold", "50ms").start().await;
+    let relay = stack.relay().set("dispatch.hold", "50ms").set("log.level", "debug").start().await;
     db.revoke("UPDATE ON notification_push_outbox").await;
 
     let mut ids = vec![db.commit(due_push(member)).await];
@@ -223,7 +223,7 @@ async fn a_server_that_locks_but_does_not_write_gets_no_row_sent_twice_and_soon_
     stack.fcm.wait_for_requests(1).await;
     ids.extend(db.commit_all(&[Push::to_all(&[member; 20]).next_retry_at(seoul_now())]).await);
     relay.wait_for_log("the poll failed").await;
-    let_sweeps_end().await;
+    wait_for_polls(&relay, 8).await;
 
     assert_eq!(stack.fcm.request_count(), 1);
     db.grant("UPDATE ON notification_push_outbox").await;

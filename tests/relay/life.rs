@@ -118,7 +118,8 @@ async fn a_row_in_flight_is_not_expired_when_its_ttl_ends() {
     let id = stack.db.push(member).await;
     stack.fcm.wait_for_request(id).await;
 
-    tokio::time::sleep(Duration::from_secs(4)).await;
+    let expiry = stack.db.row(id).await.created_at + Duration::from_secs(4);
+    testkit::eventually("the TTL has ended", async || testkit::seoul_now() > expiry).await;
     let late = Push::to(member).aged(Duration::from_secs(100));
     let late = stack.db.commit(late).await;
     stack.db.wait_for_status(late, Status::Expired).await;

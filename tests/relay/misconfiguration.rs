@@ -70,10 +70,10 @@ async fn start_among_writes(binlog: bool) {
         }
     };
     let watch = async {
-        let relay = in_zone(&stack, "Pacific/Kiritimati", binlog).start().await;
+        let relay = in_zone(&stack, "Pacific/Kiritimati", binlog).set("log.level", "debug").start().await;
         let first_new = db.push(member).await;
         assert_held(&stack, first_new, "-05:00").await;
-        let_sweeps_end().await;
+        wait_for_polls(&relay, 4).await;
         (relay, first_new)
     };
     let (_relay, first_new) = tokio::select! {

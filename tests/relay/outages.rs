@@ -124,6 +124,32 @@ async fn a_pause_sends_only_probes_and_delivery_resumes_without_a_stampede() {
 #[tokio::test]
 async fn in_a_pause_rows_still_expire_and_none_is_sent_late() {
     let stack = stack().await;
+    let (member, mut first_request) = (stack.db.add_member("token").await, None);
+    // The pause outlasts the TTL, and after it FCM would take any row.
+    stack.fcm.script(move |_| match first_request.get_or_insert_with(std::time::Instant::now).elapsed().as_secs() {
+        ..5 => Reply::project_quota_exceeded().retry_after(6),
+        _ => Reply::ok(),
+    });
+    let relay = stack.relay().set("retry.ttl", "3s").start().await;
+    let ids = stack.db.commit_all(&vec![due_push(member); 100]).await;
+    wait_for_pause(&relay).await;
+
+    eventually("a new row is sent after the pause", async || {
+        stack.db.commit(due_push(member)).await;
+        stack.fcm.accepted_count() > 0
+    })
+    .await;
+
+    stack.db.wait_until_none_pending().await;
+    for id in ids {
+        assert_eq!(stack.db.row(id).await.status, Status::Expired);
+        assert!(stack.fcm.accepted().iter().all(|request| request.id != id));
+    }
+}
+
+#[tokio::test]
+async fn rows_expire_while_a_long_pause_lasts() {
+    let stack = stack().await;
     let ids = one_push_each(&stack).await;
     stack.fcm.always(Reply::project_quota_exceeded().retry_after(600));
     let relay = without_polling(&stack).set("retry.ttl", "5s").start().await;
@@ -132,7 +158,7 @@ async fn in_a_pause_rows_still_expire_and_none_is_sent_late() {
     stack.db.wait_until_none_pending().await;
 
     assert_eq!(stack.db.count(Status::Expired).await, ids.len() as u64);
-    assert!(stack.fcm.request_count() <= ids.len());
+    assert_eq!(relay.metric("destination_paused", &[]).await, 1.0);
 }
 
 #[tokio::test]

@@ -2,11 +2,11 @@
 
 use std::{collections::HashSet, net::SocketAddr, time::Duration};
 
-use testkit::{Push, Relay, RelayCommand, RentalDb, Reply, Stack, Status, eventually, seoul_now};
+use testkit::{Push, Relay, RelayCommand, RentalDb, Reply, Stack, Status, Wait, eventually, seoul_now};
 
 /// A relay whose poller does not come by itself, so a row goes through the binlog or a sweep, or not in time.
 pub fn without_polling(stack: &Stack) -> RelayCommand {
-    stack.relay().set("poller.interval", "10m")
+    stack.relay().set("poller.interval", "10m").set("log.level", "debug")
 }
 
 pub fn via(relay: RelayCommand, db: &RentalDb, address: SocketAddr) -> RelayCommand {
@@ -51,9 +51,21 @@ pub async fn assert_fast_path(relay: &Relay, db: &RentalDb, member: u64) {
     assert_ids_are_read(relay, db, async || db.push(member).await).await;
 }
 
-/// A connect, or a statement in the binlog, is followed by polls for up to two seconds. Nothing shows their end.
-pub async fn let_sweeps_end() {
-    tokio::time::sleep(Duration::from_millis(2500)).await;
+/// A connect, or a statement in the binlog, is followed by a few polls. For a relay that logs at `debug`.
+pub async fn let_sweeps_end(relay: &Relay) {
+    let rests_for_long = || {
+        let logs = relay.logs();
+        let latest = logs.lines().rfind(|line| line.contains("DEBUG the poller "))?;
+        latest.split_once("seconds=")?.1.parse::<u64>().ok().filter(|seconds| *seconds > 3)
+    };
+    Wait::default().until("the poller rests", rests_for_long).await;
+}
+
+/// For a relay that logs at `debug`.
+pub async fn wait_for_polls(relay: &Relay, count: usize) {
+    let polls = || relay.logs().matches("the poller looks").count();
+    let goal = polls() + count;
+    eventually("the relay has polled", async || polls() >= goal).await;
 }
 
 /// Waits until no row is PENDING, and checks that each of these is SENT and was accepted.

@@ -90,7 +90,7 @@ async fn compressed_statement_logged_and_xa_transactions_go_without_the_poller()
         // It compresses single events, which the relay answers with a poll.
         let setup = "SET GLOBAL log_bin_compress = ON, GLOBAL log_bin_compress_min_len = 10";
         db.execute(setup).await;
-        let_sweeps_end().await;
+        let_sweeps_end(&relay).await;
         sent_before_due(db, db.push(member).await).await;
         db.execute("SET GLOBAL log_bin_compress = OFF").await;
     } else {
@@ -105,7 +105,7 @@ async fn compressed_statement_logged_and_xa_transactions_go_without_the_poller()
     }
 
     let mut conn = session(&stack, "SET binlog_format = STATEMENT").await;
-    let_sweeps_end().await;
+    let_sweeps_end(&relay).await;
     sent_before_due(db, Push::to(member).write(&mut conn).await.unwrap()).await;
 
     let prepare = async |name: &str| {
@@ -119,8 +119,8 @@ async fn compressed_statement_logged_and_xa_transactions_go_without_the_poller()
     let (mut undone, undone_id) = prepare("undone").await;
     sent_before_due(db, db.push(member).await).await;
     undone.query_drop("XA ROLLBACK 'undone'").await.unwrap();
-    // Longer than the relay keeps trying an id that it cannot claim.
-    tokio::time::sleep(Duration::from_secs(7)).await;
+    relay.wait_for_log("ids that stay locked are left to the poller").await;
+    let_sweeps_end(&relay).await;
     assert!(stack.fcm.requests_for(kept_id).is_empty());
     kept.query_drop("XA COMMIT 'kept'").await.unwrap();
     sent_before_due(db, kept_id).await;
@@ -132,7 +132,7 @@ async fn compressed_statement_logged_and_xa_transactions_go_without_the_poller()
 async fn a_savepoint_in_the_binlog_starts_no_poll() {
     let (stack, member) = quiet_stack().await;
     let relay = without_polling(&stack).start().await;
-    let_sweeps_end().await;
+    let_sweeps_end(&relay).await;
     let unlogged = Push::to(member).write(&mut session(&stack, "SET sql_log_bin = 0").await).await.unwrap();
 
     let mut conn = session(&stack, "BEGIN; UPDATE member SET name = 'renamed'; savepoint nested").await;
@@ -174,7 +174,7 @@ async fn a_server_that_logs_only_statements_is_refused_at_the_start() {
     stack.db.execute("SET GLOBAL binlog_format = MIXED").await;
     let relay = without_polling(&stack).start().await;
     sent_before_due(&stack.db, id).await;
-    let_sweeps_end().await;
+    let_sweeps_end(&relay).await;
     let mut conn = stack.db.conn().await;
     sent_before_due(&stack.db, Push::to(member).write(&mut conn).await.unwrap()).await;
     assert_eq!(connects(&relay), 1);
@@ -199,7 +199,7 @@ async fn rows_are_sent_after_the_binlogs_are_reset_with_the_relay_down_or_up() {
     sent_before_due(db, ids[1199]).await;
     assert_all_sent(&stack, &ids).await;
 
-    let_sweeps_end().await;
+    let_sweeps_end(&relay).await;
     // MariaDB refuses to reset a log that is being read, unless the reader is gone first.
     db.execute(reset).await;
     sent_before_due(db, db.push(member).await).await;

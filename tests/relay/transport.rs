@@ -46,6 +46,8 @@ impl Setup {
     fn relay(&self) -> RelayCommand {
         let url = self.hook.url().replace(&self.hook.address().to_string(), &self.proxy.address().to_string());
         let command = self.outbox.relay().set("webhooks.default.url", url).set("retry.backoff", r#"["5m"]"#);
+        // Only then does every failure get a line.
+        let command = command.set("log.level", "debug");
         match self.hook.ca_file() {
             Some(file) => command.set("webhooks.default.ca_file", file.display()),
             None => command,

@@ -8,6 +8,7 @@ use crate::cli::{
     Exit,
     output::{Report, table},
 };
+use crate::{problem::Problem, store};
 
 #[derive(Clone, Copy, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "lowercase")]
@@ -56,15 +57,28 @@ impl Findings {
         self.add(level, check, detail, Some(fix.to_string()));
     }
 
-    /// Records an error of the relay's own, which has a line for each problem, with its fix after the last semicolon.
-    pub fn explained<T>(&mut self, check: &str, result: Result<T, impl Display>) -> Option<T> {
-        let record = |error| {
-            for line in format!("{error:#}").lines() {
-                let (detail, fix) = line.rsplit_once("; ").unwrap_or((line, "mend that, and run doctor again"));
-                self.fail(check, detail, fix);
-            }
+    /// Records each problem of an error.
+    pub fn explained<T>(&mut self, check: &str, result: Result<T, impl Into<anyhow::Error>>) -> Option<T> {
+        let error = match result {
+            Ok(value) => return Some(value),
+            Err(error) => error.into(),
         };
-        result.map_err(record).ok()
+        let mut context = String::new();
+        for cause in error.chain() {
+            let problems = match cause.downcast_ref::<store::Error>() {
+                Some(error) => error.problems(),
+                None => cause.downcast_ref::<Problem>().into_iter().cloned().collect(),
+            };
+            if !problems.is_empty() {
+                problems
+                    .into_iter()
+                    .for_each(|Problem { what, fix }| self.fail(check, format!("{context}{what}"), fix));
+                return None;
+            }
+            context += &format!("{cause}: ");
+        }
+        self.fail(check, format!("{error:#}"), "correct that, and run doctor again");
+        None
     }
 
     fn add(&mut self, level: Level, check: &str, detail: impl Display, fix: Option<String>) {

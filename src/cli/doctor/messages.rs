@@ -24,10 +24,10 @@ pub async fn check_statements(
     findings: &mut Findings,
 ) -> Option<Store> {
     let mut record = |check: &str, statement: &str, opened: store::Result<Store>| {
-        match opened.as_ref().map_err(|error| (error, account.grant_for(&error.to_string(), statement))) {
+        match opened.as_ref().map_err(|error| (error, account.grant_for(error, statement))) {
             Ok(_) => findings.ok(check, "the server accepts it"),
             Err((error, Some(grant))) => findings.fail(check, error, grant),
-            Err((error, None)) => _ = findings.explained::<()>(check, Err(error)),
+            Err((error, None)) => _ = findings.explained::<()>(check, Err(error.clone())),
         }
         opened.ok()
     };

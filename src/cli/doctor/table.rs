@@ -7,7 +7,7 @@ use crate::{
     config::{Config, OnSent},
     store::{
         self, Pool, Store,
-        checkup::{Account, Server},
+        checkup::{Account, Server, is_denial},
     },
 };
 
@@ -68,7 +68,7 @@ fn report_side_table(check: &str, table: &str, result: store::Result<()>, accoun
     match result {
         Ok(()) => findings.ok(check, format!("`{table}` exists, and the user has what it needs on it")),
         // The server does not tell a user with no grant on a table whether it exists.
-        Err(error) if error.to_string().contains("command denied") => {
+        Err(error) if is_denial(&error) => {
             findings.fail(check, error, account.grant("SELECT, INSERT, DELETE", table));
         }
         error => _ = findings.explained(check, error),

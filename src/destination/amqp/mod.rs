@@ -16,6 +16,7 @@ use secrecy::ExposeSecret;
 
 use self::connection::{Broker, failure};
 use super::{Destination, KIND_HEADER, Request, content_type_of, in_time, tls::Tls};
+use crate::problem::problem;
 use crate::{
     config,
     message::{Message, bad_message},
@@ -36,7 +37,7 @@ impl Amqp {
     pub fn new(name: &str, config: &config::Amqp) -> anyhow::Result<Self> {
         let section = format!("amqp.{name}");
         let form = "amqp://user:password@host:5672/vhost, or amqps://";
-        let url = config.url.as_ref().with_context(|| format!("{section}.url is not set; set it to {form}"))?;
+        let url = config.url.as_ref().ok_or_else(|| problem!("{section}.url is not set"; "set it to {form}"))?;
         // The parser's error may quote the password.
         let uri: AMQPUri =
             url.expose_secret().trim().parse().map_err(|_| anyhow!("{section}.url is not of the form {form}"))?;

@@ -28,6 +28,7 @@ use super::{
     needs_payload,
     tls::Tls,
 };
+use crate::problem::problem;
 use crate::{
     config,
     message::{Content, Message},
@@ -45,9 +46,7 @@ impl Fcm {
     pub fn new(config: &config::Fcm, dispatch: &config::Dispatch) -> anyhow::Result<Self> {
         let from_environment =
             || std::env::var_os("GOOGLE_APPLICATION_CREDENTIALS").filter(|path| !path.is_empty()).map(PathBuf::from);
-        let key_file = config.credentials_file.clone().or_else(from_environment).context(
-            "fcm.credentials_file is not set; set it, or GOOGLE_APPLICATION_CREDENTIALS, to the service account's key file",
-        )?;
+        let key_file = config.credentials_file.clone().or_else(from_environment).ok_or_else(|| problem!("fcm.credentials_file is not set"; "set it, or GOOGLE_APPLICATION_CREDENTIALS, to the service account's key file"))?;
         let tls = Tls::trusting("fcm", config.ca_file.as_deref())?;
         let credentials = Credentials::read(&key_file, &tls, dispatch).context("fcm.credentials_file")?;
         let url = format!(
@@ -88,7 +87,7 @@ impl Destination for Fcm {
         needs_payload(columns, has_templates)?;
         ensure!(
             has("token") || has("topic"),
-            "message.load selects neither `token` nor `topic`, so FCM has no recipient; add one of them"
+            problem!("message.load selects neither `token` nor `topic`, so FCM has no recipient"; "add one of them")
         );
         Ok(())
     }

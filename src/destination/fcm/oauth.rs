@@ -6,7 +6,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use anyhow::{Context, anyhow, ensure};
+use anyhow::{Context, ensure};
 use chrono::Utc;
 use hyper::header::{CONTENT_TYPE, HeaderValue};
 use jsonwebtoken::{Algorithm, EncodingKey, Header};
@@ -14,6 +14,7 @@ use parking_lot::Mutex;
 use secrecy::{ExposeSecret, SecretString};
 use serde::Deserialize;
 
+use crate::problem::problem;
 use crate::{
     config::{Dispatch, read_text},
     destination::{
@@ -94,15 +95,15 @@ impl Credentials {
                 }
                 text => text,
             };
-            anyhow!("{} is not a service account's key ({problem}); {WHERE_TO_GET_ONE}", path.display())
+            problem!("{} is not a service account's key ({problem})", path.display(); "{WHERE_TO_GET_ONE}")
         })?;
-        let bad_key = || anyhow!("{}: `private_key` is not an RSA key in PEM form; {WHERE_TO_GET_ONE}", path.display());
+        let bad_key =
+            || problem!("{}: `private_key` is not an RSA key in PEM form", path.display(); "{WHERE_TO_GET_ONE}");
         let key = EncodingKey::from_rsa_pem(file.private_key.expose_secret().as_bytes()).map_err(|_| bad_key())?;
         ensure!(
             !file.project_id.is_empty()
                 && file.project_id.chars().all(|c| c.is_ascii_alphanumeric() || "-_.:".contains(c)),
-            "{}: `project_id` is not a project's id; {WHERE_TO_GET_ONE}",
-            path.display()
+            problem!("{}: `project_id` is not a project's id", path.display(); "{WHERE_TO_GET_ONE}")
         );
         let one_at_a_time = Dispatch { max_in_flight: NonZeroUsize::MIN, ..dispatch.clone() };
         let http = Http::new(&file.token_uri, Protocol::Negotiated, tls, &one_at_a_time);

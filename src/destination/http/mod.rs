@@ -13,7 +13,6 @@ use std::{
     time::{Duration, Instant},
 };
 
-use anyhow::Context;
 use base64::{Engine, prelude::BASE64_STANDARD};
 use chrono::{DateTime, Utc};
 use hyper::{
@@ -38,6 +37,7 @@ use super::{
     tls::{self, Tls},
     too_late,
 };
+use crate::problem::problem;
 use crate::{
     config::Dispatch,
     row::{Cause, Failure, Fault, between},
@@ -94,7 +94,7 @@ impl Http {
     /// `user:password@` in the URL becomes basic authentication. Errors do not quote the URL.
     pub fn new(url: &str, protocol: Protocol, tls: &Tls, dispatch: &Dispatch) -> anyhow::Result<Self> {
         let url = Url::parse(url.trim()).ok().filter(|url| matches!(url.scheme(), "http" | "https"));
-        let url = url.context("not a URL; it must start with https:// or http://")?;
+        let url = url.ok_or_else(|| problem!("not a URL"; "it must start with https:// or http://"))?;
         let uri: Uri = format!("{}://{}", url.scheme(), &url[Position::BeforeHost..Position::AfterQuery]).parse()?;
         let mut headers = vec![
             (header::USER_AGENT, HeaderValue::from_static(USER_AGENT)),

@@ -1,9 +1,10 @@
 //! The environment's proxy. One that cannot be used is an error: going round it could break a network's rules.
 
-use anyhow::Context;
 use hyper::Uri;
 use hyper_util::client::proxy::matcher::{Intercept, Matcher};
 use url::Url;
+
+use crate::problem::problem;
 
 /// `None` if requests to `uri` go direct.
 pub fn for_uri(uri: &Uri) -> anyhow::Result<Option<Intercept>> {
@@ -17,7 +18,7 @@ pub fn for_uri(uri: &Uri) -> anyhow::Result<Option<Intercept>> {
     // The value may hold a password.
     proxy
         .filter(|proxy| proxy.as_ref().is_none_or(|proxy| proxy.uri().scheme_str() == Some("http")))
-        .with_context(|| format!("{name} is not the URL of an HTTP proxy; write it as http://host:port"))
+        .ok_or_else(|| problem!("{name} is not the URL of an HTTP proxy"; "write it as http://host:port").into())
 }
 
 /// The name and value of `HTTPS_PROXY`, `NO_PROXY` or the like, in either case.

@@ -23,6 +23,7 @@ use self::{
     settings::{BATCH_BYTES, Settings},
 };
 use super::{Batches, Destination, KIND_HEADER, Request, in_time};
+use crate::problem::problem;
 use crate::{
     config,
     message::{Message, bad_message},
@@ -49,7 +50,7 @@ impl Kafka {
     pub fn new(name: &str, config: &config::Kafka, dispatch: &config::Dispatch) -> anyhow::Result<Self> {
         let section = format!("kafka.{name}");
         let brokers = config.brokers.as_deref().filter(|brokers| !brokers.trim().is_empty());
-        let brokers = brokers.with_context(|| format!(r#"{section}.brokers is not set; set it to "host:9092""#))?;
+        let brokers = brokers.ok_or_else(|| problem!("{section}.brokers is not set"; r#"set it to "host:9092""#))?;
         ensure!(config.topic.as_deref().is_none_or(is_topic_name), "{section}.topic: {TOPIC_RULE}");
         let settings = Settings::new(brokers, &config.properties, *dispatch.timeout);
         let (settings, trouble) = (settings.with_context(|| format!("{section}.properties"))?, Trouble::default());
@@ -92,7 +93,7 @@ impl Destination for Kafka {
     fn check_columns(&self, columns: &[String], has_templates: bool) -> anyhow::Result<()> {
         ensure!(
             self.topic.is_some() || columns.iter().any(|name| name == "topic"),
-            "Kafka has no topic; set `topic` in its section, or select a `topic` in message.load"
+            problem!("Kafka has no topic"; "set `topic` in its section, or select a `topic` in message.load")
         );
         super::needs_payload(columns, has_templates)
     }

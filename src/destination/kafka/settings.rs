@@ -6,6 +6,8 @@ use anyhow::{anyhow, bail};
 use rdkafka::{ClientConfig, error::KafkaError, producer::BaseProducer};
 use secrecy::{ExposeSecret, SecretString};
 
+use crate::problem::problem;
+
 /// Far below a topic's usual limit, which holds for a whole batch.
 pub const BATCH_BYTES: usize = 64 * 1024;
 
@@ -49,7 +51,7 @@ impl Settings {
             if let Some((_, allowed, harm)) = GUARDED.iter().find(|(guarded, ..)| *guarded == name)
                 && !allowed.contains(&value.trim().to_lowercase().as_str())
             {
-                bail!("{given_name} cannot be set so: {harm}; remove it");
+                bail!(problem!("{given_name} cannot be set so: {harm}"; "remove it"));
             }
             config.set(name, value);
         }

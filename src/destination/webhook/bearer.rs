@@ -8,6 +8,7 @@ use parking_lot::Mutex;
 use secrecy::ExposeSecret;
 
 use crate::config::{self, read_text};
+use crate::problem::problem;
 
 pub struct BearerToken {
     authorization: Mutex<HeaderValue>,
@@ -20,7 +21,9 @@ impl BearerToken {
             (None, None) => return Ok(None),
             (Some(token), None) => authorization(token.expose_secret()).context(format!("{section}.bearer_token")),
             (None, Some(file)) => read(file).context(format!("{section}.bearer_token_file")),
-            (Some(_), Some(_)) => bail!("{section} has bearer_token and bearer_token_file; remove one of the two"),
+            (Some(_), Some(_)) => {
+                bail!(problem!("{section} has bearer_token and bearer_token_file"; "remove one of the two"))
+            }
         };
         Ok(Some(Self { authorization: authorization?.into(), file: config.bearer_token_file.clone() }))
     }
@@ -41,14 +44,14 @@ impl BearerToken {
 
 fn read(file: &Path) -> anyhow::Result<HeaderValue> {
     // The error of reading it would show a token that was given in place of the path.
-    ensure!(file.exists(), "there is no such file; give the path of a file that holds the token");
+    ensure!(file.exists(), problem!("there is no such file"; "give the path of a file that holds the token"));
     authorization(&read_text(file)?)
 }
 
 fn authorization(token: &str) -> anyhow::Result<HeaderValue> {
     let token = token.trim();
     if token.is_empty() || !token.bytes().all(|byte| byte.is_ascii_graphic()) {
-        bail!("a token is one word of ASCII; give the token alone, without `Bearer`");
+        bail!(problem!("a token is one word of ASCII"; "give the token alone, without `Bearer`"));
     }
     let mut value = HeaderValue::try_from(format!("Bearer {token}"))?;
     value.set_sensitive(true);

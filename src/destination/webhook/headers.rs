@@ -3,6 +3,7 @@
 use hyper::header::{HeaderName, HeaderValue};
 
 use crate::destination::KIND_HEADER;
+use crate::problem::{Problem, problem};
 
 pub const ID: &str = "webhook-id";
 pub const TIMESTAMP: &str = "webhook-timestamp";
@@ -29,13 +30,16 @@ pub fn is_relays_own(name: &HeaderName) -> bool {
 }
 
 /// The error goes on a sentence about the header, and quotes no value.
-pub fn parse(name: &str, value: &str) -> Result<(HeaderName, HeaderValue), &'static str> {
-    let name =
-        HeaderName::try_from(name).map_err(|_| "has a name that HTTP does not allow; use letters, digits and `-`")?;
+pub fn parse(name: &str, value: &str) -> Result<(HeaderName, HeaderValue), Problem> {
+    let name = HeaderName::try_from(name)
+        .map_err(|_| problem!("has a name that HTTP does not allow"; "use letters, digits and `-`"))?;
     if OF_THE_CONNECTION.contains(&name.as_str()) {
-        return Err("is about the connection, and would break the request; remove it");
+        return Err(problem!("is about the connection, and would break the request"; "remove it"));
     }
     // HTTP/2 refuses blanks at a value's ends.
     let value = HeaderValue::from_bytes(value.trim_matches([' ', '\t']).as_bytes());
-    Ok((name, value.map_err(|_| "has a line break or another control character in its value; remove that")?))
+    Ok((
+        name,
+        value.map_err(|_| problem!("has a line break or another control character in its value"; "remove that"))?,
+    ))
 }

@@ -6,7 +6,7 @@ mod signature;
 
 use std::time::Instant;
 
-use anyhow::{Context, anyhow, bail, ensure};
+use anyhow::{Context, bail, ensure};
 use chrono::Utc;
 use futures_util::future::BoxFuture;
 use hyper::header::{AUTHORIZATION, CONTENT_TYPE, COOKIE, HeaderName, HeaderValue};
@@ -19,6 +19,7 @@ use super::{
     http::{Http, Protocol, ReplyBody},
     tls::Tls,
 };
+use crate::problem::{Problem, problem};
 use crate::{
     config,
     message::{Headers, Message, bad_message, shortened},
@@ -46,7 +47,7 @@ impl Webhook {
     pub fn new(name: &str, config: &config::Webhook, dispatch: &config::Dispatch) -> anyhow::Result<Self> {
         let section = format!("webhooks.{name}");
         let url =
-            config.url.as_ref().with_context(|| format!("{section}.url is not set; set it to the receiver's URL"))?;
+            config.url.as_ref().ok_or_else(|| problem!("{section}.url is not set"; "set it to the receiver's URL"))?;
         let tls = Tls::trusting(&section, config.ca_file.as_deref())?.with_identity(
             &section,
             config.client_cert_file.as_deref(),
@@ -55,7 +56,7 @@ impl Webhook {
         let http = Http::new(url.expose_secret(), Protocol::Negotiated, &tls, dispatch);
         let http = http.with_context(|| format!("{section}.url"))?;
         if let Some(status) = config.permanent_statuses.iter().find(|status| !(300..=599).contains(*status)) {
-            bail!("{section}.permanent_statuses: {status} is no status of a failure; list only 300 to 599");
+            bail!(problem!("{section}.permanent_statuses: {status} is no status of a failure"; "list only 300 to 599"));
         }
         let mut webhook = Self {
             http,
@@ -70,21 +71,21 @@ impl Webhook {
             + config.headers.keys().filter(|name| name.eq_ignore_ascii_case(AUTHORIZATION.as_str())).count();
         ensure!(
             logins <= 1,
-            "{section} sets Authorization twice; keep one of the URL's user, the bearer token and the header"
+            problem!("{section} sets Authorization twice"; "keep one of the URL's user, the bearer token and the header")
         );
         for (name, value) in &config.headers {
             // A name with a colon or a space may be a whole header, with its secret.
             let shown = name.split([':', ' ']).next().unwrap_or_default();
             let added = webhook.add_fixed_header(name, value.expose_secret().trim());
-            added.map_err(|problem| anyhow!("{section}.headers: {shown:?} {problem}"))?;
+            added.map_err(|Problem { what, fix }| problem!("{section}.headers: {shown:?} {what}"; "{fix}"))?;
         }
         Ok(webhook)
     }
 
-    fn add_fixed_header(&mut self, name: &str, text: &str) -> Result<(), &'static str> {
+    fn add_fixed_header(&mut self, name: &str, text: &str) -> Result<(), Problem> {
         let (name, mut value) = headers::parse(name, text)?;
         if headers::is_relays_own(&name) {
-            return Err("is set by the relay; remove it");
+            return Err(problem!("is set by the relay"; "remove it"));
         } else if name == CONTENT_TYPE {
             self.content_type = Some(text.to_owned());
         } else {

@@ -1,11 +1,12 @@
 //! Signs a request to the Standard Webhooks specification.
 
-use anyhow::{Context, ensure};
+use anyhow::ensure;
 use aws_lc_rs::{digest, hmac};
 use base64::{Engine, prelude::BASE64_STANDARD};
 use secrecy::{ExposeSecret, SecretString};
 
 use crate::config;
+use crate::problem::problem;
 
 /// The specification's least.
 const SHORTEST_SECRET: usize = 24;
@@ -22,21 +23,21 @@ impl Signer {
     pub fn new(section: &str, config: &config::Webhook) -> anyhow::Result<Option<Self>> {
         let has_secrets = !config.secrets.is_empty() || config.secrets_file.is_some();
         if !config.sign {
-            ensure!(!has_secrets, "{section} has secrets and sign = false; remove one of the two");
+            ensure!(!has_secrets, problem!("{section} has secrets and sign = false"; "remove one of the two"));
             return Ok(None);
         }
         ensure!(
             has_secrets,
-            "{section}.secrets is empty; list a secret there, set {section}.secrets_file, or set {section}.sign = false"
+            problem!("{section}.secrets is empty"; "list a secret there, set {section}.secrets_file, or set {section}.sign = false")
         );
         let key = |secret: &SecretString| {
             let encoded = secret.expose_secret().trim().strip_prefix("whsec_");
             let bytes = encoded.and_then(|encoded| BASE64_STANDARD.decode(encoded).ok());
             let bytes =
-                bytes.with_context(|| format!("{section}.secrets: a secret is `whsec_` and base64; {MAKE_ONE}"))?;
+                bytes.ok_or_else(|| problem!("{section}.secrets: a secret is `whsec_` and base64"; "{MAKE_ONE}"))?;
             ensure!(
                 bytes.len() >= SHORTEST_SECRET,
-                "{section}.secrets: a secret of under {SHORTEST_SECRET} bytes can be guessed; {MAKE_ONE}"
+                problem!("{section}.secrets: a secret of under {SHORTEST_SECRET} bytes can be guessed"; "{MAKE_ONE}")
             );
             Ok(hmac::Key::new(hmac::HMAC_SHA256, &bytes))
         };

@@ -55,9 +55,10 @@ impl Adoption {
             Ok(())
         };
         patiently(table, run).await.map_err(|error: Error| {
-            error.explain(|error| {
-                format!("cannot adopt `{table}`: {error}; it needs SELECT, UPDATE, ALTER and INDEX, and is safe to run again")
-            })
+            error.explain(
+                format!("cannot adopt `{table}`"),
+                "it needs SELECT, UPDATE, ALTER and INDEX, and is safe to run again",
+            )
         })
     }
 

@@ -23,6 +23,7 @@ use super::{
     sql::identifier,
 };
 use crate::config::OnSent;
+use crate::problem::problem;
 
 /// As a flag's value: the table has no such thing.
 pub const NONE: &str = "none";
@@ -95,9 +96,7 @@ impl Adoption {
     pub async fn inspect(pool: Arc<Pool>, table: &str, flags: &Flags) -> Result<Self> {
         let mut session = administration(&pool).await?;
         let schema = Schema::read(&mut session, table).await.map_err(|error| {
-            error.explain(|error| {
-                format!("cannot read table `{table}`: {error}; check its name, and grant SELECT on it")
-            })
+            error.explain(format!("cannot read table `{table}`"), "check its name, and grant SELECT on it")
         })?;
         let id = check_table(&schema, &session)?;
         let server_zone = server_zone(&mut session).await?;
@@ -125,10 +124,9 @@ impl Adoption {
                 "The writer has deleted rows in the transaction that inserted them. If it still does, {KEEP_THE_ROWS}."
             )),
             Ok(writer::Evidence::Latest) => {
-                return Err(Error::Unfit(format!(
-                    "the writer deletes its rows in the transaction that inserts them, so there is none to send; \
-                     {KEEP_THE_ROWS}, and run adopt again once it has written a row"
-                )));
+                return Err(Error::from(
+                    problem!("the writer deletes its rows in the transaction that inserts them, so there is none to send"; "{KEEP_THE_ROWS}, and run adopt again once it has written a row"),
+                ));
             }
             Err(error) => warnings.push(format!("Cannot check in the binlog that the writer keeps its rows: {error}.")),
         }
@@ -139,7 +137,7 @@ impl Adoption {
 /// Its zone is the one that a migration tool's session would have.
 async fn administration(pool: &Arc<Pool>) -> Result<Session> {
     let session = pool.new_session().await;
-    let session = session.map_err(|error| error.explain(|error| format!("cannot log in: {error}; check database.url")));
+    let session = session.map_err(|error| error.explain("cannot log in", "check database.url"));
     let mut session = session?.for_administration().surviving_refusals();
     session.execute("SET time_zone = @@GLOBAL.time_zone").await?;
     Ok(session)
@@ -148,22 +146,22 @@ async fn administration(pool: &Arc<Pool>) -> Result<Session> {
 /// Returns the id column.
 fn check_table<'a>(schema: &'a Schema, session: &Session) -> Result<&'a Column> {
     let table = identifier(&schema.name);
-    let refuse = |text: String| Err(Error::Unfit(text));
+    let refuse = |problem| Err(Error::Misconfigured(vec![problem]));
     if !session.is_mariadb() && !session.is_mysql_since((8, 0, 23)) {
         return refuse(
-            "this server has no invisible columns; upgrade it to MySQL 8.0.23 or later, \
-             or add the relay's columns as visible ones, as docs/other-tables.md shows"
-                .into(),
+            problem!("this server has no invisible columns"; "upgrade it to MySQL 8.0.23 or later, or add the relay's columns as visible ones, as docs/other-tables.md shows"),
         );
     }
     if let Some(problem) = engine_problem(schema) {
         return refuse(problem);
     }
     if schema.find("pending_key").is_some() && schema.find("key_leased").is_some() {
-        return refuse(format!("{table} is the relay's own table, and fits as it is; start with `outbox-relay init`"));
+        return refuse(
+            problem!("{table} is the relay's own table, and fits as it is"; "start with `outbox-relay init`"),
+        );
     }
     if let Some(column) = plan::own_columns(schema).find(|column| !column.is_invisible()) {
-        return refuse(format!("{table} has a column {}, whose name the relay needs; rename it", column.quoted()));
+        return refuse(problem!("{table} has a column {}, whose name the relay needs", column.quoted(); "rename it"));
     }
     if let Some(id) = schema.primary_key().filter(|id| IdType::of(id).is_some()) {
         return Ok(id);
@@ -176,12 +174,9 @@ fn check_table<'a>(schema: &'a Schema, session: &Session) -> Result<&'a Column> 
         Some(counter) => format!("ADD PRIMARY KEY ({})", counter.quoted()),
         None => "ADD COLUMN relay_id BIGINT NOT NULL AUTO_INCREMENT INVISIBLE PRIMARY KEY".to_owned(),
     };
-    refuse(format!(
-        "{table} has no primary key of one integer, text or binary column, by which the relay locks a row; \
-         remove any partitioning, and run this, which may block writes while the table is copied: \
-         ALTER TABLE {table} {}{new_key}",
-        old_key.unwrap_or_default()
-    ))
+    refuse(
+        problem!("{table} has no primary key of one integer, text or binary column, by which the relay locks a row"; "remove any partitioning, and run this, which may block writes while the table is copied: ALTER TABLE {table} {}{new_key}", old_key.unwrap_or_default()),
+    )
 }
 
 fn mapping(guesser: &Guesser<'_>, schema: &Schema, id: &Column, flags: &Flags, pending: String) -> Result<Mapping> {
@@ -200,12 +195,9 @@ fn mapping(guesser: &Guesser<'_>, schema: &Schema, id: &Column, flags: &Flags, p
     let order = match (&key, schema.columns.iter().find(|column| column.is_auto_increment())) {
         (None, _) => Order::Unordered,
         (Some(key), _) if !can_be_indexed(key) || key.name == id.name => {
-            return Err(Error::Unfit(format!(
-                "--key: {} ({}) cannot order rows; name an integer column other than the id, \
-                 or a text of at most {LONGEST_KEY} characters",
-                key.quoted(),
-                key.definition
-            )));
+            return Err(Error::from(
+                problem!("--key: {} ({}) cannot order rows", key.quoted(), key.definition; "name an integer column other than the id, or a text of at most {LONGEST_KEY} characters"),
+            ));
         }
         (_, Some(counter)) if counter.name == id.name => Order::ById,
         (_, Some(counter)) if counter.name == plan::SEQUENCE => Order::ByOwnSequence,

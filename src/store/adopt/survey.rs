@@ -1,6 +1,7 @@
 //! Counts a table's rows, and tries the user's SQL on it. Nothing here changes the table.
 
 use super::{Counts, Mapping, plan};
+use crate::problem::problem;
 use crate::{
     config::OnSent,
     store::{
@@ -32,14 +33,13 @@ pub(super) async fn commonest_values(
     Ok(session.rows(&sql).await?.into_iter().map(read).collect())
 }
 
-fn bad_condition(problem: impl std::fmt::Display) -> String {
-    format!(r#"--pending does not run: {problem}; write a condition on the row, such as "published = 0""#)
-}
+const BAD_CONDITION: &str = "--pending does not run";
+const WRITE_A_CONDITION: &str = r#"write a condition on the row, such as "published = 0""#;
 
 /// A prepared statement is a single one, so the text can hold no other.
 pub(super) async fn check_pending(session: &mut Session, table: &str, id: &Column, pending: &str) -> Result<()> {
     let (table, id, pending) = (identifier(table), id.quoted(), plan::condition(pending));
-    let explain = |error: Error| error.explain(|error| bad_condition(error));
+    let explain = |error: Error| error.explain(BAD_CONDITION, WRITE_A_CONDITION);
     session.prepare(&format!("SELECT 1 FROM {table} WHERE {pending}")).await.map_err(explain)?;
     check_update(session, &format!("UPDATE {table} SET {id} = {id} WHERE {pending}")).await.map_err(explain)
 }
@@ -51,10 +51,8 @@ async fn check_update(session: &mut Session, update: &str) -> Result<()> {
 
 pub(super) async fn check_on_sent(session: &mut Session, table: &str, mapping: &Mapping) -> Result<()> {
     let Some(OnSent::Assign(assignments)) = &mapping.on_sent else { return Ok(()) };
-    let explain = |error: Error| {
-        error
-            .explain(|error| format!(r#"--on-sent does not run: {error}; write it as "published = 1", delete or none"#))
-    };
+    let explain =
+        |error: Error| error.explain("--on-sent does not run", r#"write it as "published = 1", delete or none"#);
     let table = identifier(table);
     check_update(session, &format!("UPDATE {table} SET {assignments}\n WHERE FALSE")).await.map_err(explain)?;
 
@@ -79,7 +77,7 @@ pub(super) async fn count(session: &mut Session, table: &str, mapping: &Mapping,
         column(&mapping.kind, "NULL"),
         column(&mapping.key, "NULL"),
     );
-    let mut cells = session.row(&sql).await.map_err(|error| error.explain(|error| bad_condition(error)))?;
+    let mut cells = session.row(&sql).await.map_err(|error| error.explain(BAD_CONDITION, WRITE_A_CONDITION))?;
     [counts.rows, counts.unsent, counts.without_payload, counts.kinds, counts.keys] =
         std::array::from_fn(|_| cells.number().unwrap_or(0));
 
@@ -90,7 +88,10 @@ pub(super) async fn count(session: &mut Session, table: &str, mapping: &Mapping,
         code == Some(TRUNCATED_VALUE)
     };
     match warnings.any(is_truncation) {
-        true => Err(Error::Unfit(bad_condition("it compares a column with a value of another type"))),
+        true => {
+            Err(problem!("{BAD_CONDITION}: it compares a column with a value of another type"; "{WRITE_A_CONDITION}")
+                .into())
+        }
         false => Ok(()),
     }
 }

@@ -34,10 +34,10 @@ impl Account {
         format!("GRANT {privileges} ON {object} TO {};", self.name)
     }
 
-    /// The GRANT that answers the server's refusal of `statement`, if `error` quotes one.
-    pub fn grant_for(&self, error: &str, statement: &str) -> Option<String> {
-        let (before, after) = error.split_once(" command denied to user ")?;
-        let privilege = match before.rsplit(": ").next()? {
+    /// The GRANT that answers the server's refusal of `statement`, if `error` is one.
+    pub fn grant_for(&self, error: &Error, statement: &str) -> Option<String> {
+        let (before, after) = error.refusal()?.1.split_once(" command denied to user ")?;
+        let privilege = match before {
             "SELECT with locking clause" | "UPDATE" => "UPDATE",
             "SELECT" | "ANY" => "SELECT",
             _ => return None,
@@ -47,7 +47,7 @@ impl Account {
             quoted_after(" column ").or_else(|| only_assigned_column(statement).filter(|_| privilege == "UPDATE"));
         let privileges = column.map_or(privilege.to_owned(), |column| format!("{privilege} ({})", identifier(column)));
         // MariaDB names the database too.
-        let object = after.split_once(" table ")?.1.split(';').next()?;
+        let object = after.split_once(" table ")?.1;
         Some(match object.starts_with('`') {
             true => self.grant_on(&privileges, object),
             false => self.grant(&privileges, quoted_after(" table ")?),
@@ -64,7 +64,7 @@ fn only_assigned_column(statement: &str) -> Option<&str> {
 
 /// Whether a privilege is missing: on the database, a table, a column or the server.
 pub fn is_denial(error: &Error) -> bool {
-    matches!(error, Error::Refused { code: 1044 | 1045 | 1142 | 1143 | 1227, .. })
+    matches!(error.refusal(), Some((1044 | 1045 | 1142 | 1143 | 1227, _)))
 }
 
 impl Pool {

@@ -38,7 +38,7 @@ async fn only_a_post_to_ack_from_an_allowed_origin_is_taken() {
         (Method::POST, "/", APP, &*receipt, 404),
         (Method::GET, "/ack", APP, "", 405),
         (Method::PUT, "/ack", APP, &receipt, 405),
-        (Method::OPTIONS, "/ack", APP, &receipt, 204),
+        (Method::OPTIONS, "/ack", APP, &receipt, 200),
         (Method::OPTIONS, "/ack", "https://example.com", "", 403),
         (Method::POST, "/ack", "https://app.example.com.example.org", &receipt, 403),
         (Method::POST, "/ack", "null", &receipt, 403),
@@ -53,7 +53,7 @@ async fn only_a_post_to_ack_from_an_allowed_origin_is_taken() {
         let reply = request.send().await.unwrap();
         let header = |name| reply.headers().get(name).map(|value| value.to_str().unwrap());
         assert_eq!(reply.status(), status, "{method} {path} from {origin}");
-        assert_eq!(header("access-control-allow-origin"), (origin == APP).then_some(APP));
+        assert_eq!(header("access-control-allow-origin"), (origin == APP && path == "/ack").then_some(APP));
         assert_eq!(
             header("access-control-allow-methods"),
             (method == Method::OPTIONS && origin == APP).then_some("POST")

@@ -11,7 +11,7 @@ trap 'rm -rf "$copy"' EXIT
 built=${CARGO_TARGET_DIR:-target}/debug
 export CARGO_TARGET_DIR=$copy/target
 mkdir -p "$CARGO_TARGET_DIR/debug"
-[[ ! -d $built ]] || cp -a "$built"/{.fingerprint,build,deps} "$CARGO_TARGET_DIR/debug"
+[[ ! -d $built ]] || cp -a "$built/build" "$CARGO_TARGET_DIR/debug"
 tar -c --exclude=./target --exclude=./.git . | tar -x -m -C "$copy"
 cd "$copy"
 
