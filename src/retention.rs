@@ -12,7 +12,7 @@ use crate::{
     config::Retention,
     metrics::Metrics,
     row::{Status, Time, between},
-    store::{self, Guards, Store, Walk},
+    store::{self, PurgeLocks, RowScan, Store},
 };
 
 /// Lets the backlog of a start go first.
@@ -48,7 +48,7 @@ impl Ending {
 }
 
 /// For each ended status, the rows that are past retention now.
-pub fn overdue(store: &Store, config: &Retention) -> [Walk; 3] {
+pub fn overdue(store: &Store, config: &Retention) -> [RowScan; 3] {
     Status::ENDED.map(|status| store.past_retention(status, kept_for(config, status)))
 }
 
@@ -59,8 +59,15 @@ pub fn kept_for(config: &Retention, status: Status) -> Duration {
 /// One run. `deleted` hears of each batch once it is committed.
 pub async fn purge(store: &Store, config: &Retention, deleted: impl FnMut(Status, usize)) -> store::Result<Ending> {
     let cap = Batches { left: if config.max_batches == 0 { usize::MAX } else { config.max_batches } };
-    let mut run =
-        Run { store, config, guards: store.guards().await?, of_rows: cap, of_receipts: cap, of_history: cap, deleted };
+    let mut run = Run {
+        store,
+        config,
+        purge_locks: store.purge_locks().await?,
+        of_rows: cap,
+        of_receipts: cap,
+        of_history: cap,
+        deleted,
+    };
     let mut passes = 1;
     loop {
         let (rows, receipts) = (run.rows().await?, run.receipts().await?);
@@ -95,7 +102,7 @@ impl Batches {
 struct Run<'a, F> {
     store: &'a Store,
     config: &'a Retention,
-    guards: Guards,
+    purge_locks: PurgeLocks,
     of_rows: Batches,
     of_receipts: Batches,
     of_history: Batches,
@@ -105,21 +112,21 @@ struct Run<'a, F> {
 impl<F: FnMut(Status, usize)> Run<'_, F> {
     /// The statuses take turns, so that under a cap the sent rows do not keep the others for ever.
     async fn rows(&mut self) -> store::Result<Ending> {
-        let mut walks = VecDeque::from(overdue(self.store, self.config));
+        let mut scans = VecDeque::from(overdue(self.store, self.config));
         let mut ending = Ending::Complete;
-        while let Some(mut walk) = walks.pop_front() {
-            let ids = self.store.next_ids(&mut walk, self.config.batch_size.get()).await?;
+        while let Some(mut scan) = scans.pop_front() {
+            let ids = self.store.next_ids(&mut scan, self.config.batch_size.get()).await?;
             if ids.is_empty() {
                 continue;
             }
-            let Some(count) = self.of_rows.spend(self.store.delete(&walk, &ids, &self.guards)).await? else {
+            let Some(count) = self.of_rows.spend(self.store.delete(&scan, &ids, &self.purge_locks)).await? else {
                 return Ok(Ending::Capped);
             };
-            (self.deleted)(walk.status, count);
+            (self.deleted)(scan.status, count);
             if count < ids.len() {
                 ending = Ending::Locked;
             }
-            walks.push_back(walk);
+            scans.push_back(scan);
         }
         Ok(ending)
     }
@@ -181,7 +188,7 @@ pub async fn follow_schedule(store: Arc<Store>, config: Option<Retention>, metri
                     sleep_until(&store, next.to_utc()).await;
                 }
                 Err(error) => {
-                    tracing::error!(%error, "retention.schedule names no time to come; mend it, and reload");
+                    tracing::error!(%error, "retention.schedule names no time to come; fix it, and reload");
                     break;
                 }
             }

@@ -15,30 +15,30 @@ use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore};
 use tokio_util::sync::CancellationToken;
 
 /// For a client to take the last answer and send a whole request. Longer than the wait for the recorder.
-const PATIENCE: Duration = Duration::from_secs(10);
+const IDLE_TIMEOUT: Duration = Duration::from_secs(10);
 
 pub struct Connections {
     places: Arc<Semaphore>,
-    line: Arc<Mutex<Line>>,
+    queue: Arc<Mutex<EvictionQueue>>,
 }
 
 /// The connections that may be closed, the first to go first.
 #[derive(Default)]
-struct Line {
+struct EvictionQueue {
     by_ticket: BTreeMap<u64, CancellationToken>,
     last_ticket: u64,
 }
 
 impl Connections {
     pub fn new(most: usize) -> Self {
-        Self { places: Arc::new(Semaphore::new(most)), line: Arc::default() }
+        Self { places: Arc::new(Semaphore::new(most)), queue: Arc::default() }
     }
 
     /// Waits only while every place is taken by a receipt that is being stored.
     pub async fn admit(&self) -> Connection {
         let place = loop {
             if self.places.available_permits() == 0
-                && let Some((_, oldest)) = self.line.lock().by_ticket.pop_first()
+                && let Some((_, oldest)) = self.queue.lock().by_ticket.pop_first()
             {
                 oldest.cancel();
             }
@@ -48,15 +48,15 @@ impl Connections {
             }
         };
         let (ticket, is_serving, evicted, progress) = Default::default();
-        let connection = Connection { _place: place, line: self.line.clone(), ticket, is_serving, evicted, progress };
-        connection.join_line();
+        let connection = Connection { _place: place, queue: self.queue.clone(), ticket, is_serving, evicted, progress };
+        connection.enqueue();
         connection
     }
 }
 
 pub struct Connection {
     _place: OwnedSemaphorePermit,
-    line: Arc<Mutex<Line>>,
+    queue: Arc<Mutex<EvictionQueue>>,
     ticket: AtomicU64,
     is_serving: AtomicBool,
     evicted: CancellationToken,
@@ -64,14 +64,14 @@ pub struct Connection {
 }
 
 impl Connection {
-    /// Keeps the connection open while its receipt is stored, and then puts it last in line.
+    /// Keeps the connection open while its receipt is stored, and then puts it last in the queue.
     pub async fn serving<T>(&self, work: impl Future<Output = T>) -> T {
-        self.leave_line();
+        self.dequeue();
         self.note_progress();
         self.is_serving.store(true, Relaxed);
         let result = work.await;
         self.is_serving.store(false, Relaxed);
-        self.join_line();
+        self.enqueue();
         result
     }
 
@@ -85,24 +85,24 @@ impl Connection {
 
     /// Ends when the connection must close: its place is needed, or its client is too slow.
     pub async fn unwanted(&self) {
-        let stalled = async { while tokio::time::timeout(PATIENCE, self.progress.notified()).await.is_ok() {} };
+        let stalled = async { while tokio::time::timeout(IDLE_TIMEOUT, self.progress.notified()).await.is_ok() {} };
         self.evicted.run_until_cancelled(stalled).await;
     }
 
-    fn join_line(&self) {
-        let line = &mut *self.line.lock();
-        line.last_ticket += 1;
-        line.by_ticket.insert(line.last_ticket, self.evicted.clone());
-        self.ticket.store(line.last_ticket, Relaxed);
+    fn enqueue(&self) {
+        let queue = &mut *self.queue.lock();
+        queue.last_ticket += 1;
+        queue.by_ticket.insert(queue.last_ticket, self.evicted.clone());
+        self.ticket.store(queue.last_ticket, Relaxed);
     }
 
-    fn leave_line(&self) {
-        self.line.lock().by_ticket.remove(&self.ticket.load(Relaxed));
+    fn dequeue(&self) {
+        self.queue.lock().by_ticket.remove(&self.ticket.load(Relaxed));
     }
 }
 
 impl Drop for Connection {
     fn drop(&mut self) {
-        self.leave_line();
+        self.dequeue();
     }
 }

@@ -24,7 +24,7 @@ use tower_http::{
 use super::{connections::Connection, recorder::Queue};
 use crate::{
     config::Acks,
-    message::{Notary, Seal},
+    message::{ReceiptSigner, Signature},
     metrics::Metrics,
     row::between,
     store::{Store, receipts::Receipt},
@@ -34,7 +34,7 @@ use crate::{
 const LARGEST_BODY: usize = 2048;
 /// Past this many requests a second that record nothing, each is held up, which slows its connection.
 const IDLE_REQUESTS: NonZeroU32 = NonZeroU32::new(1000).unwrap();
-const HOLD_UP: Duration = Duration::from_millis(250);
+const DELAY: Duration = Duration::from_millis(250);
 /// Between this many and twice as many of the last receipts are remembered.
 const REMEMBERED: usize = 20_000;
 
@@ -52,9 +52,9 @@ const NOT_STORED: Rejection = (StatusCode::SERVICE_UNAVAILABLE, "the receipt was
 #[derive(Clone)]
 struct NewReceipt;
 
-pub struct Desk {
+pub struct AckHandler {
     config: Acks,
-    notary: Arc<Notary>,
+    receipt_signer: Arc<ReceiptSigner>,
     store: Arc<Store>,
     queue: Queue,
     metrics: Arc<Metrics>,
@@ -63,13 +63,19 @@ pub struct Desk {
     recent: Mutex<Recent>,
 }
 
-impl Desk {
-    pub fn new(config: &Acks, notary: Arc<Notary>, store: Arc<Store>, queue: Queue, metrics: Arc<Metrics>) -> Self {
+impl AckHandler {
+    pub fn new(
+        config: &Acks,
+        receipt_signer: Arc<ReceiptSigner>,
+        store: Arc<Store>,
+        queue: Queue,
+        metrics: Arc<Metrics>,
+    ) -> Self {
         let [receipt_rate, idle_rate] =
             [config.rate_limit, IDLE_REQUESTS].map(|rate| RateLimiter::direct(Quota::per_second(rate)));
         Self {
             config: config.clone(),
-            notary,
+            receipt_signer,
             store,
             queue,
             metrics,
@@ -91,12 +97,12 @@ impl Desk {
         routes.layer(from_fn_with_state(handler.clone(), count_and_slow_down)).with_state(handler)
     }
 
-    async fn record(&self, seal: Seal, receipt: Receipt) -> Result<(), Rejection> {
+    async fn record(&self, signature: Signature, receipt: Receipt) -> Result<(), Rejection> {
         self.receipt_rate.check().map_err(|_| TOO_MANY)?;
         if !self.queue.record(receipt).await {
             return Err(NOT_STORED);
         }
-        self.recent.lock().insert(seal);
+        self.recent.lock().insert(signature);
         Ok(())
     }
 
@@ -106,27 +112,27 @@ impl Desk {
 }
 
 async fn take_receipt(
-    State(handler): State<Arc<Desk>>,
+    State(handler): State<Arc<AckHandler>>,
     Extension(connection): Extension<Arc<Connection>>,
     body: Bytes,
 ) -> Result<Response, Rejection> {
-    let (verified, now) = (handler.notary.verify(body.trim_ascii()).ok_or(FORGED)?, handler.store.now());
+    let (verified, now) = (handler.receipt_signer.verify(body.trim_ascii()).ok_or(FORGED)?, handler.store.now());
     if between(verified.sent_at, now) > *handler.config.max_age {
         return Err(TOO_OLD);
     }
-    if handler.recent.lock().contains(&verified.seal) {
+    if handler.recent.lock().contains(&verified.signature) {
         handler.count("repeated");
         return Ok(StatusCode::NO_CONTENT.into_response());
     }
     let receipt = Receipt { id: verified.id, sent_at: verified.sent_at, confirmed_at: now };
-    let recorded = connection.serving(handler.record(verified.seal, receipt)).await;
+    let recorded = connection.serving(handler.record(verified.signature, receipt)).await;
     let answer =
         recorded.map(|()| StatusCode::NO_CONTENT).map_err(|rejection| ([(header::RETRY_AFTER, "1")], rejection));
     Ok((Extension(NewReceipt), answer).into_response())
 }
 
 /// CORS alone only hides the answer from a page, and would still let its request through. A native app sends no origin.
-async fn check_origin(State(handler): State<Arc<Desk>>, request: Request, next: Next) -> Response {
+async fn check_origin(State(handler): State<Arc<AckHandler>>, request: Request, next: Next) -> Response {
     let allowed = &handler.config.allowed_origins;
     match request.headers().get(header::ORIGIN) {
         Some(origin) if !allowed.iter().any(|it| it.allows(origin.as_bytes())) => WRONG_ORIGIN.into_response(),
@@ -134,7 +140,7 @@ async fn check_origin(State(handler): State<Arc<Desk>>, request: Request, next: 
     }
 }
 
-async fn count_and_slow_down(State(handler): State<Arc<Desk>>, request: Request, next: Next) -> Response {
+async fn count_and_slow_down(State(handler): State<Arc<AckHandler>>, request: Request, next: Next) -> Response {
     let response = next.run(request).await;
     match response.status().as_u16() {
         200..300 | 404 | 405 => {}
@@ -142,28 +148,28 @@ async fn count_and_slow_down(State(handler): State<Arc<Desk>>, request: Request,
         _ => handler.count("invalid"),
     }
     if response.extensions().get::<NewReceipt>().is_none() && handler.idle_rate.check().is_err() {
-        tokio::time::sleep(HOLD_UP).await;
+        tokio::time::sleep(DELAY).await;
     }
     response
 }
 
-/// The seals of the receipts that were stored last.
+/// The signatures of the receipts that were stored last.
 #[derive(Default)]
 struct Recent {
-    newer: HashSet<Seal>,
-    older: HashSet<Seal>,
+    newer: HashSet<Signature>,
+    older: HashSet<Signature>,
 }
 
 impl Recent {
-    fn contains(&self, seal: &Seal) -> bool {
-        self.newer.contains(seal) || self.older.contains(seal)
+    fn contains(&self, signature: &Signature) -> bool {
+        self.newer.contains(signature) || self.older.contains(signature)
     }
 
-    fn insert(&mut self, seal: Seal) {
+    fn insert(&mut self, signature: Signature) {
         if self.newer.len() == REMEMBERED {
             self.older = std::mem::take(&mut self.newer);
         }
-        self.newer.insert(seal);
+        self.newer.insert(signature);
     }
 }
 
@@ -173,8 +179,8 @@ mod tests {
 
     #[test]
     fn only_the_last_receipts_are_remembered() {
-        let (mut recent, seal) = (Recent::default(), |number: usize| (number as u128).to_be_bytes());
-        (0..=2 * REMEMBERED).for_each(|number| recent.insert(seal(number)));
-        assert!((0..=2 * REMEMBERED).all(|number| recent.contains(&seal(number)) == (number >= REMEMBERED)));
+        let (mut recent, signature) = (Recent::default(), |number: usize| (number as u128).to_be_bytes());
+        (0..=2 * REMEMBERED).for_each(|number| recent.insert(signature(number)));
+        assert!((0..=2 * REMEMBERED).all(|number| recent.contains(&signature(number)) == (number >= REMEMBERED)));
     }
 }

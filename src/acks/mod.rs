@@ -10,21 +10,21 @@ use std::sync::Arc;
 
 use tokio_util::sync::CancellationToken;
 
-use self::{handler::Desk, listener::Listener};
+use self::{handler::AckHandler, listener::Listener};
 pub use self::{listener::bind, sample::Sample};
-use crate::{config::Acks, message::Notary, metrics::Metrics, store::Store};
+use crate::{config::Acks, message::ReceiptSigner, metrics::Metrics, store::Store};
 
 /// Returns the listener's task and the recorder's. Once `stopping` is cancelled, both end
 /// when the receipts in hand have been answered.
 pub fn start(
     config: &Acks,
     socket: &std::net::TcpListener,
-    notary: Arc<Notary>,
+    receipt_signer: Arc<ReceiptSigner>,
     store: Arc<Store>,
     metrics: &Arc<Metrics>,
     stopping: CancellationToken,
 ) -> anyhow::Result<(impl Future<Output = ()> + use<>, impl Future<Output = ()> + use<>)> {
     let (queue, recorder) = recorder::start(store.receipts(config), metrics.clone());
-    let routes = Desk::new(config, notary, store, queue, metrics.clone()).into_routes();
+    let routes = AckHandler::new(config, receipt_signer, store, queue, metrics.clone()).into_routes();
     Ok((Listener::new(config, socket.try_clone()?, routes, stopping)?.run(), recorder))
 }

@@ -2,11 +2,11 @@
 
 mod adopt;
 mod doctor;
+mod edit;
 mod filter;
 mod health;
 mod init;
 mod list;
-mod mend;
 mod migrate;
 mod output;
 mod preview;
@@ -28,7 +28,7 @@ use crate::{
     config::{Config, Log, LogLevel},
     logging, relay,
     row::Row,
-    store::{Access, Pool, Store, mend::Mend},
+    store::{Access, Pool, Store, edit::RowEdit},
 };
 
 const EXIT_CODES: &str = "Exit codes: 0 done, 1 failed, 2 wrong usage, 3 no such row, 4 not done or not in full";
@@ -90,10 +90,10 @@ enum Configured {
     Preview(preview::Args),
     /// Send ended rows again, with fresh retries and a fresh TTL. Sent ones need --status sent
     #[command(after_help = examples(&["replay 17 18", "replay 17 --status sent", "replay --status expired --ended-since 2h --dry-run", "replay --cause UNAVAILABLE --yes"]))]
-    Replay(mend::Args),
+    Replay(edit::Args),
     /// End pending rows as failed, except those in flight
     #[command(after_help = examples(&["cancel 17", "cancel --until 5m --dry-run", "cancel --cause NO_TEMPLATE --yes"]))]
-    Cancel(mend::Args),
+    Cancel(edit::Args),
     /// Delete the ended rows that are past retention
     #[command(after_help = examples(&["purge --dry-run", "purge --max-batches 0"]))]
     Purge(purge::Args),
@@ -170,8 +170,8 @@ fn execute_with(path: &Path, command: Configured) -> anyhow::Result<Exit> {
             Configured::Doctor(args) => doctor::run(&config, args).await,
             Configured::Show(args) => show::run(&config, args).await,
             Configured::Preview(args) => preview::run(&config, args).await,
-            Configured::Replay(args) => mend::run(&config, Mend::Replay, args).await,
-            Configured::Cancel(args) => mend::run(&config, Mend::Cancel, args).await,
+            Configured::Replay(args) => edit::run(&config, RowEdit::Replay, args).await,
+            Configured::Cancel(args) => edit::run(&config, RowEdit::Cancel, args).await,
             Configured::Purge(args) => purge::run(&config, args).await,
         }
     })

@@ -13,7 +13,7 @@ use super::{
 use crate::{
     config::Config,
     destination::{MASK, Request, Routing, requests},
-    relay::Parts,
+    relay::Outputs,
     row::{Cause, Failure, Fault, Row, RowId, Source, Status, Time},
     store::{Access, Loaded, Store},
 };
@@ -134,12 +134,12 @@ impl RequestView {
 }
 
 pub async fn run(config: &Config, args: Args) -> anyhow::Result<Exit> {
-    let parts = Parts::new(config)?;
-    let previewer = Previewer { config, parts: &parts };
+    let outputs = Outputs::new(config)?;
+    let previewer = Previewer { config, outputs: &outputs };
     let preview = match &args.id {
         Some(id) => {
             let store = open_for_loading(config, Access::Read).await?;
-            parts.check_columns(&store)?;
+            outputs.check_columns(&store)?;
             let Some(row) = find_row(&store, id).await? else { return Ok(Exit::NoSuchRow) };
             let mut loaded = store.load(std::slice::from_ref(&row.id)).await?;
             take_sources(&mut loaded, &row.id).and_then(|sources| previewer.of_row(&store, &row, &sources))
@@ -167,7 +167,7 @@ pub fn take_sources(loaded: &mut Loaded, id: &RowId) -> Result<Vec<Source>, Fail
 
 pub struct Previewer<'a> {
     pub config: &'a Config,
-    pub parts: &'a Parts,
+    pub outputs: &'a Outputs,
 }
 
 impl Previewer<'_> {
@@ -181,12 +181,12 @@ impl Previewer<'_> {
 
     fn of_values(&self, row: &Row, sources: &[Source], now: Time, expiry: Option<Time>) -> Result<Preview, Failure> {
         let (name, destination) =
-            &self.parts.destinations[Routing::new(self.config).resolve(row.destination.as_deref())?];
+            &self.outputs.destinations[Routing::new(self.config).resolve(row.destination.as_deref())?];
         // With no FCM, the own table's `token` is only a recipient's name.
         let secret_sources = if self.config.fcm.is_some() { sources } else { &[] };
         let make = |source: &Source| {
             let source = if secret_sources.is_empty() { source.clone() } else { with_masked_token(source) };
-            let mut message = self.parts.composer.message(row, &source, now, expiry);
+            let mut message = self.outputs.message_builder.message(row, &source, now, expiry);
             // A real one could confirm the row. Its length counts towards FCM's limit.
             message.receipt = message.receipt.map(|receipt| "*".repeat(receipt.len()));
             destination.request(message)

@@ -76,10 +76,10 @@ pub async fn run(config: &Config, args: Args) -> anyhow::Result<Exit> {
 
     let ending = if args.dry_run {
         let mut batches = 0;
-        for walk in retention::overdue(&store, &retention) {
-            let count = store.count_all(&walk).await?;
+        for scan in retention::overdue(&store, &retention) {
+            let count = store.count_all(&scan).await?;
             batches += (count as usize).div_ceil(retention.batch_size.get());
-            record(walk.status, count);
+            record(scan.status, count);
         }
         if (1..batches).contains(&retention.max_batches) { Ending::Capped } else { Ending::Complete }
     } else {

@@ -25,8 +25,7 @@ pub use self::{
     retry::Retry,
     values::{OnSent, Origin, Schedule, Span},
 };
-use crate::problem::problem;
-use crate::row::Status;
+use crate::{problem::problem, row::Status};
 
 #[derive(Debug, Clone, Deserialize)]
 #[serde(deny_unknown_fields)]

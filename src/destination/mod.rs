@@ -20,10 +20,10 @@ use anyhow::ensure;
 use futures_util::future::BoxFuture;
 
 pub use self::requests::requests;
-use crate::problem::problem;
 use crate::{
     config::{Config, DestinationSection},
     message::{Content, Headers, Message},
+    problem::problem,
     row::{Cause, Failure, Fault, Outcome, Source},
 };
 

@@ -11,8 +11,7 @@ use rustls::{
 };
 use rustls_platform_verifier::BuilderVerifierExt;
 
-use crate::config::read_text;
-use crate::problem::problem;
+use crate::{config::read_text, problem::problem};
 
 pub struct Tls {
     /// The only authorities to trust. With none, the system's are.
@@ -88,7 +87,7 @@ fn private_key(file: &Path) -> anyhow::Result<PrivateKeyDer<'static>> {
         .map_err(|_| anyhow!("{} holds no private key in PEM form and without a password", file.display()))
 }
 
-/// What mends this failure, if it is about a certificate.
+/// What fixes this failure, if it is about a certificate.
 pub fn certificate_fix(error: &str) -> Option<&'static str> {
     let (_, detail) = error.split_once("invalid peer certificate: ").or(error.split_once("received fatal alert: "))?;
     let says = |words: &[&str]| words.iter().any(|word| detail.contains(word));

@@ -77,7 +77,8 @@ impl Attempt<'_> {
     async fn send_all(&self, sources: &mut Vec<Source>, policy: &Policy, permit: &mut Permits) -> Vec<Reply> {
         let Dispatcher { context, destination, .. } = &**self.dispatcher;
         let (row, now) = (&self.claimed.row, self.claimed.now());
-        let make = |source| destination.request(context.composer.message(row, source, now, row.expiry(policy.ttl)));
+        let make =
+            |source| destination.request(context.message_builder.message(row, source, now, row.expiry(policy.ttl)));
         let mut requests = requests(&**destination, sources, &row.accepted, make);
         // An outage ends the attempt at its first failure, so no device may always be the first.
         fastrand::shuffle(&mut requests);
@@ -113,7 +114,7 @@ impl Attempt<'_> {
         permit: &Permits,
         send: impl FnOnce(Instant) -> Result<F, Failure>,
     ) -> (Outcome, Judgement) {
-        let Dispatcher { context, destination, metrics, limiter, pace, .. } = &**self.dispatcher;
+        let Dispatcher { context, destination, metrics, limiter, claim_sizer, .. } = &**self.dispatcher;
         let expiry = self.claimed.row.expiry(policy.ttl).unwrap_or(Time::MAX_UTC);
         let started_at = Instant::now();
         let begun = send(self.claimed.instant_of(expiry))
@@ -129,7 +130,7 @@ impl Attempt<'_> {
         metrics.in_flight.dec();
         let reply_time = started_at.elapsed();
         metrics.request_duration.observe(reply_time.as_secs_f64());
-        pace.replied(reply_time);
+        claim_sizer.replied(reply_time);
         let cause = outcome.as_ref().err().map(|failure| tracing::field::display(failure.cause));
         tracing::debug!(row = %self.claimed.row.id.printable(), took = ?reply_time, cause, "request ended");
         let judgement = limiter.finish(started, &outcome);

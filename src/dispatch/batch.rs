@@ -60,8 +60,9 @@ impl Dispatcher {
         {
             return None;
         }
-        let make =
-            |source| self.destination.request(context.composer.message(row, source, now, row.expiry(policy.ttl)));
+        let make = |source| {
+            self.destination.request(context.message_builder.message(row, source, now, row.expiry(policy.ttl)))
+        };
         let [(_, request)] = requests(&*self.destination, sources, &row.accepted, make).try_into().ok()?;
         Some((request.ok()?, policy))
     }

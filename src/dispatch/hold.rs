@@ -76,7 +76,7 @@ struct RunState {
     /// The rows that are being sent, or are about to be. They get a lease if the hold ends.
     unanswered: VecDeque<Arc<Claimed>>,
     answers: usize,
-    held_rows: Option<OwnedSemaphorePermit>,
+    locked_rows: Option<OwnedSemaphorePermit>,
 }
 
 /// A row that was expired or held, to be reported once that is committed.
@@ -88,7 +88,7 @@ pub struct Unattempted {
 }
 
 /// While it lives, the transaction is one claim's, and does not commit.
-pub type Turn = OwnedMappedMutexGuard<Option<ClaimTransaction>, ClaimTransaction>;
+pub type TransactionGuard = OwnedMappedMutexGuard<Option<ClaimTransaction>, ClaimTransaction>;
 
 impl Default for Holds {
     fn default() -> Self {
@@ -104,21 +104,21 @@ impl Holds {
 }
 
 impl Context {
-    /// A turn in an open transaction, or in a new one that commits after `limit` at the latest.
-    pub(super) async fn join_hold(self: &Arc<Self>, limit: Duration) -> store::Result<(Arc<Hold>, Turn)> {
+    /// An open transaction, or a new one that commits after `limit` at the latest.
+    pub(super) async fn join_hold(self: &Arc<Self>, limit: Duration) -> store::Result<(Arc<Hold>, TransactionGuard)> {
         let Holds { slots, newest, .. } = &self.holds;
         let longest_age = if slots.available_permits() > 0 { GATHER.min(limit / 2) } else { limit / 2 };
         let shared = newest.lock().clone().filter(|hold| hold.began.elapsed() < longest_age);
         if let Some(hold) = shared
-            && let Ok(turn) = OwnedMutexGuard::try_map(hold.transaction.clone().lock_owned().await, Option::as_mut)
+            && let Ok(guard) = OwnedMutexGuard::try_map(hold.transaction.clone().lock_owned().await, Option::as_mut)
             && hold.began.elapsed() < limit / 2
             && hold.protects_its_rows()
         {
-            return Ok((hold, turn));
+            return Ok((hold, guard));
         }
         let slot = slots.clone().acquire_owned().await;
         let (transaction, begun) = (Arc::<tokio::sync::Mutex<_>>::default(), self.store.begin_claims().await?);
-        let turn =
+        let guard =
             OwnedMutexGuard::map(transaction.clone().lock_owned().await, |place: &mut Option<_>| place.insert(begun));
         let hold = Arc::new(Hold {
             began: Instant::now(),
@@ -136,7 +136,7 @@ impl Context {
             to_commit.commit_when_ready(&context).await;
             drop(slot);
         });
-        Ok((hold, turn))
+        Ok((hold, guard))
     }
 }
 
@@ -145,12 +145,12 @@ impl Hold {
         self.limit.saturating_sub(self.began.elapsed())
     }
 
-    /// Returns the run's number. `held_rows` is given back when the run or the hold ends.
-    pub fn add_run(&self, first_rows: &[Arc<Claimed>], held_rows: Option<OwnedSemaphorePermit>) -> usize {
+    /// Returns the run's number. `locked_rows` is given back when the run or the hold ends.
+    pub fn add_run(&self, first_rows: &[Arc<Claimed>], locked_rows: Option<OwnedSemaphorePermit>) -> usize {
         let mut state = self.state.lock();
         state.has_keys |= first_rows[0].row.ordering_key.is_some();
         state.unfinished_runs += 1;
-        state.runs.push(RunState { unanswered: first_rows.iter().cloned().collect(), answers: 0, held_rows });
+        state.runs.push(RunState { unanswered: first_rows.iter().cloned().collect(), answers: 0, locked_rows });
         state.runs.len() - 1
     }
 
@@ -206,7 +206,7 @@ impl Hold {
     pub fn end_run(&self, run: usize) {
         let mut state = self.state.lock();
         if let Some(run) = state.runs.get_mut(run) {
-            run.held_rows = None;
+            run.locked_rows = None;
         }
         state.unfinished_runs -= 1;
         if state.unfinished_runs == 0 {
@@ -215,7 +215,7 @@ impl Hold {
     }
 
     /// For a transaction that a claim's error has ended.
-    pub fn lose(&self, _turn: Turn, error: store::Error) -> store::Error {
+    pub fn lose(&self, _guard: TransactionGuard, error: store::Error) -> store::Error {
         self.state.lock().phase = Phase::Lost(error.clone());
         self.changed.notify_one();
         error
@@ -232,7 +232,7 @@ impl Hold {
     /// Returns the transaction once every row is answered or the limit has come, unless it is lost.
     async fn wait_until_ready(&self) -> store::Result<ClaimTransaction> {
         loop {
-            let mut turn = self.transaction.lock().await;
+            let mut guard = self.transaction.lock().await;
             let (wake_at, results) = {
                 let mut state = self.state.lock();
                 let ready_after = match state.unfinished_runs {
@@ -241,10 +241,10 @@ impl Hold {
                     _ => self.limit,
                 };
                 if let Phase::Lost(error) = &state.phase {
-                    *turn = None;
+                    *guard = None;
                     return Err(error.clone());
                 }
-                if let Some(transaction) = turn.take_if(|_| self.began.elapsed() >= ready_after) {
+                if let Some(transaction) = guard.take_if(|_| self.began.elapsed() >= ready_after) {
                     state.phase = Phase::Committing;
                     return Ok(transaction);
                 }
@@ -254,13 +254,13 @@ impl Hold {
                 let results: Vec<_> = results.map(|it| (it.claimed.clone(), it.settlement.change.clone())).collect();
                 (self.began + ready_after, results)
             };
-            if let Some(transaction) = turn.as_mut()
+            if let Some(transaction) = guard.as_mut()
                 && let Err(error) = transaction.write_ahead(&results).await
             {
                 self.state.lock().phase = Phase::Lost(error);
                 continue;
             }
-            drop(turn);
+            drop(guard);
             let _ = tokio::time::timeout_at(wake_at.into(), self.changed.notified()).await;
         }
     }

@@ -11,7 +11,7 @@ use std::{
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 
-use super::Alarm;
+use super::PollTrigger;
 use crate::{
     metrics::DestinationMetrics,
     policy::{FailurePolicy, Grant, Judgement, Queue, Request, RowHistory},
@@ -27,7 +27,7 @@ pub struct Limiter {
     last_failure: Mutex<Option<Failure>>,
     released: Notify,
     answered: Notify,
-    alarm: Arc<Alarm>,
+    poll_trigger: Arc<PollTrigger>,
     metrics: Arc<DestinationMetrics>,
 }
 
@@ -40,14 +40,19 @@ pub struct Permits {
 }
 
 impl Limiter {
-    pub fn new(name: &str, policy: FailurePolicy, alarm: Arc<Alarm>, metrics: Arc<DestinationMetrics>) -> Arc<Self> {
+    pub fn new(
+        name: &str,
+        policy: FailurePolicy,
+        poll_trigger: Arc<PollTrigger>,
+        metrics: Arc<DestinationMetrics>,
+    ) -> Arc<Self> {
         Arc::new(Self {
             name: name.to_owned(),
             policy: Mutex::new(policy),
             last_failure: Mutex::default(),
             released: Notify::new(),
             answered: Notify::new(),
-            alarm,
+            poll_trigger,
             metrics,
         })
     }
@@ -124,7 +129,7 @@ impl Limiter {
             Err(failure) => *self.last_failure.lock() = Some(failure.clone()),
         }
         if was_probing && policy.next_probe(Queue::Poller, now).is_none() {
-            self.alarm.sweep();
+            self.poll_trigger.request_sweep();
         }
         self.metrics.concurrency_limit.set(policy.concurrency_limit() as i64);
         self.metrics.paused.set(policy.is_down().into());

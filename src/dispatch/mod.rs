@@ -1,8 +1,8 @@
 //! The one dispatch path: claim, load, render, send, settle.
 
-mod alarm;
 mod attempt;
 mod batch;
+mod claim_size;
 mod credentials;
 mod dead_token;
 mod hints;
@@ -11,7 +11,7 @@ mod limiter;
 mod load;
 mod log_limit;
 mod memory;
-mod pace;
+mod poll_trigger;
 mod rate;
 mod refusals;
 mod report;
@@ -33,36 +33,36 @@ use parking_lot::Mutex;
 use tokio::sync::mpsc;
 use tokio_util::sync::CancellationToken;
 
+use self::{
+    claim_size::ClaimSizer,
+    hold::{Hold, Unattempted},
+    limiter::{Limiter, Permits},
+    log_limit::LogLimit,
+    memory::MemoryBudget,
+    run::{Run, RunRow},
+};
 pub use self::{
-    alarm::Alarm,
     dead_token::TokenCleaner,
     hints::{Hint, Hints, Missed, Order},
     hold::Holds,
+    poll_trigger::PollTrigger,
     rate::Rate,
     refusals::Refusals,
     settler::{Finished, settle_results},
     tasks::AttemptTasks,
 };
-use self::{
-    hold::{Hold, Unattempted},
-    limiter::{Limiter, Permits},
-    log_limit::LogLimit,
-    memory::MemoryBudget,
-    pace::Pace,
-    run::{Run, RunRow},
-};
 use crate::{
     config::Config,
     destination::{Destination, Routing},
-    message::Composer,
+    message::MessageBuilder,
     metrics::{DestinationMetrics, Metrics},
     policy::{FailurePolicy, Queue},
-    row::{Newness, Row, RowId, Time, between},
+    row::{CommitTime, Row, RowId, Time, between},
     store::{self, ClaimOutcome, Claimed, Cursor, Route, Store, Successor},
 };
 
 /// Rows that a poll looks at in a pause, for one to probe with and for those that have expired.
-const PAUSED_PAGE: usize = 500;
+const PROBING_PAGE: usize = 500;
 /// Rows under a name that is not spelt as a destination's are found this much later at most.
 const ROUTES_LAST: Duration = Duration::from_secs(1);
 /// A backlog costs MySQL less in few large claims than in one for each handful of replies.
@@ -72,7 +72,7 @@ const FEW_PERMITS: usize = 64;
 /// What all destinations' dispatchers share.
 pub struct Context {
     pub store: Arc<Store>,
-    pub composer: Composer,
+    pub message_builder: MessageBuilder,
     pub routing: Routing,
     pub metrics: Arc<Metrics>,
     pub rate: Rate,
@@ -103,7 +103,7 @@ pub struct Dispatcher {
     /// Its position in the routing.
     pub index: usize,
     pub limiter: Arc<Limiter>,
-    pub alarm: Arc<Alarm>,
+    pub poll_trigger: Arc<PollTrigger>,
     pub hints: Hints,
     /// By `dispatch.paused`. Then nothing is claimed for it.
     pub is_paused: bool,
@@ -111,7 +111,7 @@ pub struct Dispatcher {
     pub metrics: Arc<DestinationMetrics>,
     log_limit: LogLimit,
     memory: Arc<MemoryBudget>,
-    pace: Pace,
+    claim_sizer: ClaimSizer,
     /// For each queue, held while a batch's sends are being started.
     starting: [Arc<tokio::sync::Mutex<()>>; 2],
 }
@@ -130,15 +130,15 @@ impl Dispatcher {
         destination: Arc<dyn Destination>,
         config: &Config,
     ) -> Arc<Self> {
-        let (alarm, metrics) = (Arc::<Alarm>::default(), context.metrics.destination(&name));
+        let (poll_trigger, metrics) = (Arc::<PollTrigger>::default(), context.metrics.destination(&name));
         let max_in_flight = config.dispatch.max_in_flight.get();
         let policy = FailurePolicy::new(max_in_flight, context.timeout, Instant::now());
         // Each has its own share, so that one which hangs cannot take the others'.
         let max_bytes = config.dispatch.max_bytes_in_flight.get() / config.destination_names().len();
         Arc::new(Self {
-            limiter: Limiter::new(&name, policy, alarm.clone(), metrics.clone()),
+            limiter: Limiter::new(&name, policy, poll_trigger.clone(), metrics.clone()),
             memory: MemoryBudget::new(max_bytes, max_in_flight),
-            pace: Pace::new(
+            claim_sizer: ClaimSizer::new(
                 config.dispatch.hold.map_or(destination.default_hold(), |hold| *hold),
                 context.rate.batch(),
                 destination.batches().is_some(),
@@ -150,7 +150,7 @@ impl Dispatcher {
             context,
             name,
             index,
-            alarm,
+            poll_trigger,
             destination,
             metrics,
         })
@@ -168,7 +168,7 @@ impl Dispatcher {
     /// Waits for permits for up to `wanted` rows. `None` once the relay is stopping.
     pub async fn permits(&self, queue: Queue, wanted: usize) -> Option<Permits> {
         let limit = self.limiter.ask(|policy, _| policy.concurrency_limit());
-        let wanted = wanted.min(self.context.rate.batch()).min(self.pace.most_runs());
+        let wanted = wanted.min(self.context.rate.batch()).min(self.claim_sizer.most_runs());
         let permits = async {
             if queue == Queue::Hints {
                 // New rows never wait for memory. Those that do not fit are left to the poller.
@@ -191,13 +191,13 @@ impl Dispatcher {
         if !self.is_paused
             && let Some(dropped) = self.hints.push(hints)
         {
-            self.sweep(dropped);
+            self.request_sweep(dropped);
         }
     }
 
     /// Makes up for hints that were lost.
-    pub fn sweep(&self, missed: Missed) {
-        self.alarm.sweep();
+    pub fn request_sweep(&self, missed: Missed) {
+        self.poll_trigger.request_sweep();
         self.context.keys_lost.fetch_or(missed == Missed::AnyRows, Relaxed);
     }
 
@@ -209,15 +209,15 @@ impl Dispatcher {
             let prefers_newest = self.limiter.ask(FailurePolicy::prefers_newest);
             let hints =
                 self.hints.take(permits.count(), if prefers_newest { Order::NewestFirst } else { Order::OldestFirst });
-            match self.dispatch_ids(hints, permits, Newness::Unknown).await {
+            match self.dispatch_ids(hints, permits, CommitTime::Unknown).await {
                 Ok(missing) => {
                     if !self.hints.missed(missing) {
                         tracing::debug!(destination = %self.name, "ids that stay locked are left to the poller");
-                        self.alarm.ring();
+                        self.poll_trigger.poll_soon();
                     }
                 }
                 // The poller reports the error, and sweeps until it succeeds.
-                Err(_) => self.sweep(Missed::AnyRows),
+                Err(_) => self.request_sweep(Missed::AnyRows),
             }
         }
     }
@@ -227,11 +227,11 @@ impl Dispatcher {
         self: &Arc<Self>,
         mut hints: Vec<Hint>,
         permits: Permits,
-        newness: Newness,
+        commit_time: CommitTime,
     ) -> store::Result<Vec<Hint>> {
         let ids: Vec<_> = hints.iter().map(|hint| hint.id.clone()).collect();
         let commits = hints.iter().filter_map(|hint| Some((&hint.id, hint.committed_at?))).collect();
-        let outcome = self.dispatch(&ids, permits, newness, &commits).await?;
+        let outcome = self.dispatch(&ids, permits, commit_time, &commits).await?;
         let mut seen: HashSet<_> = outcome.seen.iter().collect();
         for id in &outcome.contended {
             seen.remove(id);
@@ -245,14 +245,14 @@ impl Dispatcher {
         route: &Route,
         after: &Cursor,
         permits: Permits,
-        newness: Newness,
+        commit_time: CommitTime,
     ) -> store::Result<Polled> {
-        let limit = if self.limiter.next_probe().is_some() { PAUSED_PAGE } else { permits.count().max(1) };
+        let limit = if self.limiter.next_probe().is_some() { PROBING_PAGE } else { permits.count().max(1) };
         let (ids, cursor) = self.context.store.due_page(route, after, limit).await?;
         if ids.is_empty() {
             return Ok(Polled { cursor, expired_any: false });
         }
-        let outcome = self.dispatch(&ids, permits, newness, &HashMap::new()).await?;
+        let outcome = self.dispatch(&ids, permits, commit_time, &HashMap::new()).await?;
         self.hint(outcome.contended.into_iter().map(Hint::polled));
         Ok(Polled { cursor, expired_any: !outcome.settled.is_empty() })
     }
@@ -261,32 +261,32 @@ impl Dispatcher {
         self: &Arc<Self>,
         ids: &[RowId],
         mut permits: Permits,
-        newness: Newness,
+        commit_time: CommitTime,
         commits: &HashMap<&RowId, Time>,
     ) -> store::Result<ClaimOutcome> {
         let context = &self.context;
         let commits_first = context.holds.writes_fail();
         // A probe's claim locks a whole page of rows.
-        let limit = if commits_first || permits.is_for_probing() { Duration::ZERO } else { self.pace.hold() };
-        let mut held_rows = if limit.is_zero() { None } else { self.pace.reserve(permits.count()).await };
-        let (hold, mut turn) = context.join_hold(limit).await?;
+        let limit = if commits_first || permits.is_for_probing() { Duration::ZERO } else { self.claim_sizer.hold() };
+        let mut locked_rows = if limit.is_zero() { None } else { self.claim_sizer.reserve(permits.count()).await };
+        let (hold, mut guard) = context.join_hold(limit).await?;
 
-        let newness = |id: &RowId| commits.get(id).copied().map_or(newness, Newness::CommittedAt);
+        let commit_time = |id: &RowId| commits.get(id).copied().map_or(commit_time, CommitTime::CommittedAt);
         let why_untried = |row: &Row| {
             self.why_untried(row.expiry(context.store.rules.policies.unloaded.ttl), commits.get(&row.id).copied())
         };
-        let capacity = self.pace.capacity(permits.count(), hold.time_left());
-        let claimed = turn.claim(ids, capacity, newness, why_untried).await;
+        let capacity = self.claim_sizer.capacity(permits.count(), hold.time_left());
+        let claimed = guard.claim(ids, capacity, commit_time, why_untried).await;
         let mut outcome = match claimed {
             Ok(outcome) => outcome,
-            Err(error) => return Err(hold.lose(turn, error)),
+            Err(error) => return Err(hold.lose(guard, error)),
         };
-        self.pace.claimed(&outcome);
+        self.claim_sizer.claimed(&outcome);
         let (asked, locked, runs) = (ids.len(), outcome.seen.len(), outcome.runs.len());
         tracing::debug!(destination = %self.name, queue = ?permits.queue, asked, locked, runs, hold = ?limit, "claimed");
         let claimed_runs = std::mem::take(&mut outcome.runs);
         let mut add_run = |run: &Vec<Arc<Claimed>>| {
-            let share = held_rows.as_mut().and_then(|all| all.split(run.len().min(all.num_permits())));
+            let share = locked_rows.as_mut().and_then(|all| all.split(run.len().min(all.num_permits())));
             hold.add_run(if self.destination.batches().is_some() { run } else { &run[..1] }, share)
         };
         let numbers: Vec<_> = claimed_runs.iter().map(&mut add_run).collect();
@@ -296,7 +296,7 @@ impl Dispatcher {
             row,
             settlement,
         }));
-        drop((turn, held_rows));
+        drop((guard, locked_rows));
         if commits_first {
             hold.committed().await?;
         }
@@ -344,6 +344,6 @@ impl Dispatcher {
     }
 
     pub fn wake_poller_at(&self, time: Time) {
-        self.alarm.wake_at(Instant::now() + between(self.context.store.now(), time));
+        self.poll_trigger.wake_at(Instant::now() + between(self.context.store.now(), time));
     }
 }

@@ -9,7 +9,7 @@ use tokio::sync::Mutex;
 const LARGEST_BATCH: usize = 1000;
 
 pub struct Rate {
-    /// The lock is fair, so lanes take turns.
+    /// The lock is fair, so destinations take turns.
     limiter: Option<Mutex<DefaultDirectRateLimiter>>,
     batch: usize,
 }

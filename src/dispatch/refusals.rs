@@ -11,7 +11,7 @@ pub struct Refusals {
     pub write: Refusal,
 }
 
-/// The error of one statement's last run, unless waiting would mend it.
+/// The error of one statement's last run, unless waiting would fix it.
 #[derive(Default)]
 pub struct Refusal(Mutex<Option<Error>>);
 

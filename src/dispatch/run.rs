@@ -99,7 +99,7 @@ impl Run {
         dispatcher.context.wait_for_rate().await;
         !dispatcher.context.stopping.is_cancelled()
             && (dispatcher.destination.batches().is_some()
-                || hold.continue_run(*number, &next.claimed, dispatcher.pace.reply_time()))
+                || hold.continue_run(*number, &next.claimed, dispatcher.claim_sizer.reply_time()))
     }
 
     async fn finish_first(&mut self, settlement: Settlement) {

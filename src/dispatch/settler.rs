@@ -31,7 +31,7 @@ pub struct Finished {
     pub(super) was_refused: bool,
 }
 
-/// A reload replaces the store. So a new password or a mended `outbox.on_sent` also serves the results that wait.
+/// A reload replaces the store. So a new password or a corrected `outbox.on_sent` also serves the results that wait.
 type CurrentStore = watch::Receiver<Arc<Store>>;
 
 /// Returns once `no_more` is cancelled and every result is written.

@@ -6,7 +6,7 @@ const ACCESS_DENIED: u16 = 1045;
 
 pub fn for_database(error: &Error) -> &'static str {
     match error {
-        Error::Refused { code: ACCESS_DENIED, .. } => "The user or the password is wrong. Mend it, and reload.",
+        Error::Refused { code: ACCESS_DENIED, .. } => "The user or the password is wrong. Fix it, and reload.",
         Error::ReadOnly | Error::Replica { .. } => {
             "Make database.url lead to the primary. The relay then goes on by itself."
         }
@@ -28,9 +28,9 @@ pub fn for_cause(cause: Cause) -> &'static str {
         Credentials => "Install a working key or secret, and reload. Waiting does not help.",
         WrongUrl => "Correct the URL, and reload. Waiting does not help.",
         InvalidArgument | Rejected | BadMessage | NotLoaded => {
-            "`outbox-relay show ID` gives a row's reason. Mend the writer, the template or the receiver, then replay."
+            "`outbox-relay show ID` gives a row's reason. Fix the writer, the template or the receiver, then replay."
         }
-        LoadFailed => "Run `outbox-relay doctor`. Restore the grant, or mend message.load and reload.",
+        LoadFailed => "Run `outbox-relay doctor`. Restore the grant, or fix message.load and reload.",
         NoTemplate => "`outbox-relay doctor` lists the kinds. Add their templates, and reload.",
         NoDestination => "Add the destination that the rows name, and reload.",
         NoTopic => "Create the topic or the exchange, and let the relay's user write to it.",

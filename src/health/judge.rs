@@ -23,7 +23,7 @@ const CONFIGURATION_WINDOW: Duration = Duration::from_mins(2);
 const LATEST_RESULTS: u64 = 20;
 const LATEST_SPAN: Duration = Duration::from_secs(10);
 
-/// Everyday failures, which nobody can mend.
+/// Everyday failures, which nobody can fix.
 const UNREACHABLE: [Cause; 2] = [Cause::Unregistered, Cause::NoToken];
 const NO_ANSWER: [Cause; 4] = [Cause::Transport, Cause::Timeout, Cause::Unavailable, Cause::Internal];
 const REFUSED: [Cause; 2] = [Cause::Credentials, Cause::WrongUrl];
@@ -38,7 +38,7 @@ const OTHER_ATTEMPTS: [Cause; 6] = [
 const ENDED: [Disposition; 2] = [Disposition::Sent, Disposition::Failed];
 
 #[derive(Serialize)]
-pub struct Judgement {
+pub struct HealthReport {
     pub level: Level,
     pub checks: Vec<Check>,
 }
@@ -76,12 +76,12 @@ impl Check {
     }
 }
 
-pub fn judge(snapshot: &Snapshot) -> Judgement {
+pub fn judge(snapshot: &Snapshot) -> HealthReport {
     let (state, history) = (&snapshot.state, snapshot.last(LONG_WINDOW));
     let mut checks = vec![relay(state), database(state), backlog(state, history)];
     checks.extend((state.binlog != Binlog::Off).then(|| binlog(state, history)));
     checks.extend(state.destinations.iter().map(|it| destination(it, state, history.of(&it.name))));
-    Judgement { level: checks.iter().map(|check| check.level).max().unwrap_or(Level::Ok), checks }
+    HealthReport { level: checks.iter().map(|check| check.level).max().unwrap_or(Level::Ok), checks }
 }
 
 fn relay(state: &State) -> Check {
@@ -96,11 +96,11 @@ fn relay(state: &State) -> Check {
         Phase::Running => {}
     }
     if let Some(error) = &state.reload_error {
-        let fix = "Mend that, and reload again. The old configuration is in use, and a restart may fail.";
+        let fix = "Fix that, and reload again. The old configuration is in use, and a restart may fail.";
         check.add(Alert::ReloadFailed, format!("The last reload was refused: {error}"), fix);
     }
     if state.is_purge_incomplete {
-        let fix = "The log says why. Mend the grant, or raise retention.max_batches.";
+        let fix = "The log says why. Fix the grant, or raise retention.max_batches.";
         check.add(Alert::PurgeIncomplete, "The last purge failed, or left old rows.", fix);
     }
     check
@@ -159,7 +159,7 @@ fn backlog(state: &State, history: Period) -> Check {
         check.add(
             Alert::RowsInSlowLane,
             cause,
-            "`outbox-relay list --status pending` shows why. Mend that, or cancel them.",
+            "`outbox-relay list --status pending` shows why. Fix that, or cancel them.",
         );
     }
     // That destination's own problem tells why rows wait.
@@ -227,7 +227,7 @@ fn destination(destination: &DestinationState, state: &State, history: Period) -
         check.add_caused(Alert::ConfigurationIncomplete, "Rows wait for the set-up.", cause);
     }
     if let expired @ 1.. = recent.dispatches(&[Disposition::Expired]) {
-        let fix = "`outbox-relay list --status expired --ended-since 1h` shows why. Mend that, then replay them.";
+        let fix = "`outbox-relay list --status expired --ended-since 1h` shows why. Fix that, then replay them.";
         check.add(Alert::RowsExpiring, format!("{}, {} expired.", in_the_last(recent), rows(expired)), fix);
     }
 

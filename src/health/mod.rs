@@ -16,7 +16,7 @@ use tokio::time::MissedTickBehavior;
 
 pub use self::{
     alert::Level,
-    judge::{Judgement, judge},
+    judge::{HealthReport, judge},
     sample::{Period, Sample},
 };
 use crate::{

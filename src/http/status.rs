@@ -4,7 +4,7 @@ use axum::{Json, http::header::CACHE_CONTROL, response::IntoResponse};
 use serde::Serialize;
 
 use crate::{
-    health::{Judgement, Snapshot, judge},
+    health::{HealthReport, Snapshot, judge},
     identity::RELAY_NAME,
     row::Time,
 };
@@ -17,7 +17,7 @@ pub struct Status<'a> {
     started_at: Time,
     reloaded_at: Option<Time>,
     #[serde(flatten)]
-    judgement: Judgement,
+    report: HealthReport,
     /// `None` before the first count.
     backlog: Option<BacklogCount>,
 }
@@ -42,7 +42,7 @@ impl<'a> Status<'a> {
             table: &state.table,
             started_at: state.started_at,
             reloaded_at: state.reloaded_at,
-            judgement: judge(snapshot),
+            report: judge(snapshot),
             backlog: state.backlog.map(|(backlog, counted_at)| BacklogCount {
                 counted_seconds_ago: counted_at.elapsed().as_secs(),
                 pending: backlog.pending,

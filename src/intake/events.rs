@@ -62,7 +62,7 @@ impl<'a> Reader<'a> {
             Ok(QUERY_EVENT | EXECUTE_LOAD_QUERY_EVENT | INCIDENT_EVENT) => self.read_statement(event),
             Ok(XID_EVENT) => self.note_lag(),
             _ if header.event_type_raw() == MARIADB_GTID => self.begin_transaction(event),
-            _ if MARIADB_COMPRESSED.contains(&header.event_type_raw()) => self.router.ring(),
+            _ if MARIADB_COMPRESSED.contains(&header.event_type_raw()) => self.router.poll_soon(),
             _ => {}
         }
         // The server makes up the events that open a stream, and gives them no position.
@@ -92,14 +92,14 @@ impl<'a> Reader<'a> {
     fn read_statement(&self, event: &Event) {
         match event.read_data() {
             Ok(Some(EventData::QueryEvent(query))) if is_transaction_control(query.query_raw()) => {}
-            _ => self.router.ring(),
+            _ => self.router.poll_soon(),
         }
     }
 
     async fn read_insert(&mut self, event: &Event, stream: &BinlogStream) {
         let store = &self.router.context.store;
-        let Ok(Some(EventData::RowsEvent(rows))) = event.read_data() else { return self.router.ring() };
-        let Some(table) = stream.get_tme(rows.table_id()) else { return self.router.ring() };
+        let Ok(Some(EventData::RowsEvent(rows))) = event.read_data() else { return self.router.poll_soon() };
+        let Some(table) = stream.get_tme(rows.table_id()) else { return self.router.poll_soon() };
         if !store.is_outbox(table.database_name_raw(), table.table_name_raw()) {
             return;
         }
@@ -107,20 +107,20 @@ impl<'a> Reader<'a> {
         if self.table_id != Some(rows.table_id()) {
             // If this fails, the old layout gives wrong ids at worst, and the sweep makes up for those.
             if store.reinspect().await.is_err() || self.table_id.is_some() {
-                self.router.sweep(Missed::AnyRows);
+                self.router.request_sweep(Missed::AnyRows);
             }
             self.table_id = Some(rows.table_id());
         }
         // The rest of a large transaction is left to a sweep, so that it pushes no other row's id out of the queue.
         if !self.inserted.is_empty() && self.router.is_crowded() {
-            return self.router.sweep(Missed::NewRows);
+            return self.router.request_sweep(Missed::NewRows);
         }
         let layout = store.id_layout();
-        let Some(values) = layout.values(&rows, table) else { return self.router.ring() };
+        let Some(values) = layout.values(&rows, table) else { return self.router.poll_soon() };
         let hint = |value| Some(Hint::committed(layout.id_type.read_binlog(value)?, self.committed_at));
         match values.iter().map(hint).collect() {
             Some(hints) => self.router.hint(hints),
-            None => self.router.ring(),
+            None => self.router.poll_soon(),
         }
         self.inserted.add(values);
     }

@@ -16,7 +16,7 @@ use crate::{
 };
 
 const BATCH: usize = 250;
-const SWEEP_PAGE: usize = 500;
+const KEY_PAGE: usize = 500;
 const HURRIED_INTERVAL: Duration = Duration::from_millis(20);
 
 /// Runs until it is dropped. Each `interval` it also looks at a page of keys, for those whose first row was
@@ -25,7 +25,7 @@ pub async fn follow_keys(router: Arc<Router>, mut successors: mpsc::Receiver<Suc
     let Context { store, keys_lost, .. } = &*router.context;
     let mut ticks = tokio::time::interval(interval);
     ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
-    let (mut swept_to, mut is_hurried) = (None, false);
+    let (mut scanned_to, mut is_hurried) = (None, false);
     let mut logged = LogOnChange::default();
     loop {
         let (mut keys, mut received) = (Vec::new(), Vec::new());
@@ -33,11 +33,11 @@ pub async fn follow_keys(router: Arc<Router>, mut successors: mpsc::Receiver<Suc
             _ = successors.recv_many(&mut received, BATCH) => {}
             _ = ticks.tick() => {
                 if !is_hurried && keys_lost.swap(false, Relaxed) {
-                    (swept_to, is_hurried) = (None, true);
+                    (scanned_to, is_hurried) = (None, true);
                 }
-                if let Ok(page) = store.blocked_keys(swept_to.as_ref(), SWEEP_PAGE).await {
-                    (keys, swept_to) = page;
-                    is_hurried &= swept_to.is_some();
+                if let Ok(page) = store.blocked_keys(scanned_to.as_ref(), KEY_PAGE).await {
+                    (keys, scanned_to) = page;
+                    is_hurried &= scanned_to.is_some();
                     if is_hurried {
                         ticks.reset_after(HURRIED_INTERVAL);
                     }

@@ -19,7 +19,7 @@ use crate::{
     dispatch::{Dispatcher, Hint},
     logging::LogOnChange,
     policy::Queue,
-    row::{Newness, RowId, Time},
+    row::{CommitTime, RowId, Time},
     store::{self, Cursor, Route},
 };
 
@@ -39,7 +39,7 @@ pub struct Poller {
     dispatcher: Arc<Dispatcher>,
     interval: Duration,
     routes: HashMap<Route, Scans>,
-    newness: Newness,
+    commit_time: CommitTime,
     polled_at: Instant,
     next_poll: Instant,
 }
@@ -80,9 +80,16 @@ impl Sweep {
 
 impl Poller {
     pub fn new(dispatcher: Arc<Dispatcher>, interval: Duration) -> Self {
-        dispatcher.alarm.sweep();
+        dispatcher.poll_trigger.request_sweep();
         let now = Instant::now();
-        Self { dispatcher, interval, routes: HashMap::new(), newness: Newness::Unknown, polled_at: now, next_poll: now }
+        Self {
+            dispatcher,
+            interval,
+            routes: HashMap::new(),
+            commit_time: CommitTime::Unknown,
+            polled_at: now,
+            next_poll: now,
+        }
     }
 
     /// Runs until the relay stops.
@@ -101,7 +108,7 @@ impl Poller {
             }
             context.store.reinspect_after(&error).await;
             self.routes.clear();
-            self.dispatcher.alarm.sweep();
+            self.dispatcher.poll_trigger.request_sweep();
             context.stopping.run_until_cancelled(tokio::time::sleep(GAP_AFTER_AN_ERROR)).await;
         }
     }
@@ -112,18 +119,18 @@ impl Poller {
         let dispatcher = self.dispatcher.clone();
         let stopping = &dispatcher.context.stopping;
         while !stopping.is_cancelled() && self.step().await? {
-            let alarmed = dispatcher.alarm.is_due() && self.polled_at.elapsed() >= SHORTEST_GAP_WHEN_BUSY;
-            if alarmed || Instant::now() >= self.next_poll {
+            let is_triggered = dispatcher.poll_trigger.is_due() && self.polled_at.elapsed() >= SHORTEST_GAP_WHEN_BUSY;
+            if is_triggered || Instant::now() >= self.next_poll {
                 return Ok(());
             }
         }
         let next_probe = dispatcher.limiter.next_probe().filter(|instant| *instant > self.polled_at);
         let latest = next_probe.map_or(self.next_poll, |instant| instant.min(self.next_poll));
-        let seconds = dispatcher.alarm.next(latest).saturating_duration_since(Instant::now()).as_secs();
+        let seconds = dispatcher.poll_trigger.next(latest).saturating_duration_since(Instant::now()).as_secs();
         tracing::debug!(destination = %dispatcher.name, seconds, "the poller rests");
         let rest = async {
             tokio::time::sleep_until((self.polled_at + SHORTEST_GAP.min(self.interval)).into()).await;
-            dispatcher.alarm.wait(latest).await;
+            dispatcher.poll_trigger.wait(latest).await;
         };
         stopping.run_until_cancelled(rest).await;
         Ok(())
@@ -136,25 +143,25 @@ impl Poller {
         tracing::debug!(destination = %dispatcher.name, "the poller looks");
         self.polled_at = Instant::now();
         self.next_poll = self.polled_at + self.interval;
-        let (sweep_wanted, now) = (dispatcher.alarm.reset(), store.now());
+        let (sweep_wanted, now) = (dispatcher.poll_trigger.reset(), store.now());
 
         let routes = dispatcher.routes(sweep_wanted).await?;
         self.routes.retain(|route, _| routes.contains(route));
         let mut due = None;
         for route in routes {
-            let outlook = store.outlook(&route, now).await?;
-            due = due.into_iter().chain(outlook.due).reduce(|a: (Time, Time), b| (a.0.min(b.0), a.1.max(b.1)));
+            let bounds = store.due_bounds(&route, now).await?;
+            due = due.into_iter().chain(bounds.due).reduce(|a: (Time, Time), b| (a.0.min(b.0), a.1.max(b.1)));
             let scans = self.routes.entry(route).or_insert_with(|| Scans::new(now));
             scans.sweep_wanted |= sweep_wanted;
-            scans.restart(now, outlook.due.is_some(), outlook.upcoming.is_some(), store.rules.head_start);
-            if outlook.due.is_some() {
+            scans.restart(now, bounds.due.is_some(), bounds.upcoming.is_some(), store.rules.head_start);
+            if bounds.due.is_some() {
                 self.next_poll = self.next_poll.min(self.polled_at + LONGEST_GAP_WITH_DUE_ROWS);
             }
-            if let Some(upcoming) = outlook.upcoming {
+            if let Some(upcoming) = bounds.upcoming {
                 dispatcher.wake_poller_at(upcoming);
             }
         }
-        self.newness = self.newness.after_poll(now, due);
+        self.commit_time = self.commit_time.after_poll(now, due);
         Ok(())
     }
 
@@ -162,19 +169,19 @@ impl Poller {
     async fn step(&mut self) -> store::Result<bool> {
         let mut busy = false;
         for (route, scans) in &mut self.routes {
-            let turn = Turn { dispatcher: &self.dispatcher, route, newness: self.newness };
+            let scanner = RouteScanner { dispatcher: &self.dispatcher, route, commit_time: self.commit_time };
             // New rows first: in a pause they make the better probe.
-            busy |= turn.sweep(&mut scans.newest).await?;
-            busy |= turn.sweep(&mut scans.ahead).await?;
-            let is_paused = self.dispatcher.limiter.next_probe().is_some();
+            busy |= scanner.continue_sweep(&mut scans.newest).await?;
+            busy |= scanner.continue_sweep(&mut scans.ahead).await?;
+            let is_probing = self.dispatcher.limiter.next_probe().is_some();
             if scans.recent.is_some() {
-                turn.claim_due(&mut scans.recent).await?;
-                scans.recent.take_if(|_| is_paused);
+                scanner.claim_due(&mut scans.recent).await?;
+                scans.recent.take_if(|_| is_probing);
                 busy = true;
             }
             if scans.oldest.is_some() && !scans.resting {
                 // In a pause it only expires rows, so it goes on only while it finds some.
-                scans.resting = !turn.claim_due(&mut scans.oldest).await? && is_paused;
+                scans.resting = !scanner.claim_due(&mut scans.oldest).await? && is_probing;
                 busy = true;
             }
         }
@@ -218,25 +225,25 @@ impl Scans {
     }
 }
 
-struct Turn<'a> {
+struct RouteScanner<'a> {
     dispatcher: &'a Arc<Dispatcher>,
     route: &'a Route,
-    newness: Newness,
+    commit_time: CommitTime,
 }
 
-impl Turn<'_> {
+impl RouteScanner<'_> {
     /// Returns whether it expired or held a row.
     async fn claim_due(&self, cursor: &mut Option<Cursor>) -> store::Result<bool> {
         let Some((after, permits)) = cursor.take().zip(self.dispatcher.permits(Queue::Poller, usize::MAX).await) else {
             return Ok(false);
         };
-        let polled = self.dispatcher.dispatch_due(self.route, &after, permits, self.newness).await?;
+        let polled = self.dispatcher.dispatch_due(self.route, &after, permits, self.commit_time).await?;
         *cursor = polled.cursor;
         Ok(polled.expired_any)
     }
 
     /// Returns whether it did something.
-    async fn sweep(&self, sweep: &mut Sweep) -> store::Result<bool> {
+    async fn continue_sweep(&self, sweep: &mut Sweep) -> store::Result<bool> {
         if sweep.resting || sweep.is_done() {
             return Ok(false);
         }
@@ -246,7 +253,7 @@ impl Turn<'_> {
             return Ok(false);
         }
         if let Some(after) = sweep.cursor.as_ref().filter(|_| sweep.found.is_empty()) {
-            let swept = self.dispatcher.context.store.sweep(self.route, after, SWEEP_PAGE).await?;
+            let swept = self.dispatcher.context.store.sweep_page(self.route, after, SWEEP_PAGE).await?;
             sweep.resting = swept.found.is_empty() && swept.cursor.is_some() && !sweep.thorough;
             (sweep.found, sweep.cursor) = (swept.found.into(), swept.cursor);
             if let Some(lease_end) = swept.first_lease_end {
@@ -260,7 +267,7 @@ impl Turn<'_> {
         let Some(permits) = permits.filter(|permits| permits.count() > 0) else { return Ok(false) };
         let hints = sweep.found.drain(..permits.count()).map(Hint::polled).collect();
         // What is locked now is most likely another relay's. If not, the next sweep finds it.
-        self.dispatcher.dispatch_ids(hints, permits, self.newness).await?;
+        self.dispatcher.dispatch_ids(hints, permits, self.commit_time).await?;
         Ok(true)
     }
 }

@@ -24,7 +24,7 @@ impl Router {
         if let [only] = self.dispatchers.as_slice() {
             only.hint(hints);
         } else if let Some(dropped) = self.unrouted.push(hints) {
-            self.sweep(dropped);
+            self.request_sweep(dropped);
         }
     }
 
@@ -36,12 +36,12 @@ impl Router {
         self.dispatchers.iter().for_each(|dispatcher| dispatcher.flush_log());
     }
 
-    pub fn ring(&self) {
-        self.dispatchers.iter().for_each(|dispatcher| dispatcher.alarm.ring());
+    pub fn poll_soon(&self) {
+        self.dispatchers.iter().for_each(|dispatcher| dispatcher.poll_trigger.poll_soon());
     }
 
-    pub fn sweep(&self, missed: Missed) {
-        self.dispatchers.iter().for_each(|dispatcher| dispatcher.sweep(missed));
+    pub fn request_sweep(&self, missed: Missed) {
+        self.dispatchers.iter().for_each(|dispatcher| dispatcher.request_sweep(missed));
     }
 
     /// Runs until it is dropped.
@@ -49,7 +49,7 @@ impl Router {
         loop {
             self.unrouted.wait().await;
             if self.route(self.unrouted.take(BATCH, Order::OldestFirst)).await.is_err() {
-                self.sweep(Missed::AnyRows);
+                self.request_sweep(Missed::AnyRows);
             }
         }
     }

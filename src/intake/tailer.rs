@@ -64,7 +64,7 @@ impl Tailer {
         *context.binlog_since.lock() = Some(context.store.now());
         self.warning.clear();
         tracing::info!("binlog connected");
-        self.router.sweep(Missed::AnyRows);
+        self.router.request_sweep(Missed::AnyRows);
         connected();
 
         let logged_events = AtomicU64::new(0);

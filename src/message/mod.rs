@@ -8,7 +8,7 @@ use std::{borrow::Cow, sync::Arc};
 
 use serde_json::{Map, Value};
 
-pub use self::receipt::{Notary, Seal};
+pub use self::receipt::{ReceiptSigner, Signature};
 use self::templates::Templates;
 use crate::{
     config::Config,
@@ -34,28 +34,29 @@ pub struct Content<'a> {
     pub platforms: Map<String, Value>,
 }
 
-pub struct Composer {
+pub struct MessageBuilder {
     templates: Option<Templates>,
     id_prefix: String,
     unique_ids: Option<bool>,
     is_own_table: bool,
     compacts_json: bool,
     /// Absent without `[acks]`.
-    pub notary: Option<Arc<Notary>>,
+    pub receipt_signer: Option<Arc<ReceiptSigner>>,
 }
 
-impl Composer {
+impl MessageBuilder {
     pub fn new(config: &Config) -> anyhow::Result<Self> {
         let Config { message, outbox, acks, .. } = config;
         let templates = message.templates.as_deref().map(|path| Templates::read(path, message)).transpose()?;
-        let notary = acks.as_ref().map(|acks| Notary::new(acks, &outbox.table, &message.id_prefix)).transpose()?;
+        let receipt_signer =
+            acks.as_ref().map(|acks| ReceiptSigner::new(acks, &outbox.table, &message.id_prefix)).transpose()?;
         Ok(Self {
             templates,
             id_prefix: message.id_prefix.clone(),
             unique_ids: message.unique_ids,
             is_own_table: outbox.is_own_table(),
             compacts_json: message.compact_json,
-            notary: notary.map(Arc::new),
+            receipt_signer: receipt_signer.map(Arc::new),
         })
     }
 
@@ -73,8 +74,8 @@ impl Composer {
     }
 
     pub fn message<'a>(&'a self, row: &'a Row, source: &'a Source, now: Time, expires_at: Option<Time>) -> Message<'a> {
-        let receipt = self.notary.as_ref().and_then(|notary| notary.sign(&row.id, now));
-        Message { row, source, now, expires_at, receipt, composer: self }
+        let receipt = self.receipt_signer.as_ref().and_then(|receipt_signer| receipt_signer.sign(&row.id, now));
+        Message { row, source, now, expires_at, receipt, message_builder: self }
     }
 }
 
@@ -86,18 +87,18 @@ pub struct Message<'a> {
     pub expires_at: Option<Time>,
     /// What a device sends back to confirm that the message arrived.
     pub receipt: Option<String>,
-    composer: &'a Composer,
+    message_builder: &'a MessageBuilder,
 }
 
 impl<'a> Message<'a> {
     /// The same in every attempt, so that a receiver can drop a duplicate.
     pub fn id(&self) -> Result<String, Failure> {
-        self.format_id(self.composer.unique_ids.unwrap_or(true))
+        self.format_id(self.message_builder.unique_ids.unwrap_or(true))
     }
 
     /// The id for a device. An app may look a row of the application's own table up by it.
     pub fn id_for_app(&self) -> Result<String, Failure> {
-        self.format_id(self.composer.unique_ids.unwrap_or(self.composer.is_own_table))
+        self.format_id(self.message_builder.unique_ids.unwrap_or(self.message_builder.is_own_table))
     }
 
     /// TRUNCATE, and a failover that loses commits, hand a row's number out again. They do not turn the clock back.
@@ -109,7 +110,7 @@ impl<'a> Message<'a> {
             Some(id) => return Ok(id.to_owned()),
             None => {}
         }
-        let (prefix, id) = (&self.composer.id_prefix, &self.row.id);
+        let (prefix, id) = (&self.message_builder.id_prefix, &self.row.id);
         Ok(match self.row.stored_created_at.filter(|_| is_unique && matches!(id, RowId::Integer(_))) {
             Some(created_at) => format!("{prefix}{id}-{}", created_at.and_utc().timestamp_micros()),
             None => format!("{prefix}{id}"),
@@ -153,7 +154,7 @@ impl<'a> Message<'a> {
 
     /// The kind's template, rendered. With no templates, the members of the JSON object in `payload`.
     pub fn content(&self) -> Result<Content<'a>, Failure> {
-        if let Some(templates) = &self.composer.templates {
+        if let Some(templates) = &self.message_builder.templates {
             return templates.render(self.source);
         }
         let members: Map<_, _> =
@@ -167,7 +168,11 @@ impl<'a> Message<'a> {
     /// `payload` byte for byte. If the load query selects none, the kind's template as a JSON object.
     pub fn body(&self) -> Result<Vec<u8>, Failure> {
         if self.source.has("payload") {
-            return Ok(if self.composer.compacts_json { compacted(self.payload()?) } else { self.payload()?.to_vec() });
+            return Ok(if self.message_builder.compacts_json {
+                compacted(self.payload()?)
+            } else {
+                self.payload()?.to_vec()
+            });
         }
         let members = self.content()?.data.into_iter().map(|(name, text)| (name.into_owned(), text.into()));
         Ok(Value::Object(members.collect()).to_string().into_bytes())

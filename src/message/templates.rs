@@ -15,9 +15,9 @@ use super::{
     jinja::{Jinja, Text, Variables, from_json},
     not_json,
 };
-use crate::problem::problem;
 use crate::{
     config::{self, read_toml},
+    problem::problem,
     row::{Cause, Failure, Fault, Source},
 };
 

@@ -3,19 +3,19 @@
 //!
 //! - [`ConcurrencyLimit`] finds how many requests the destination can work on at once.
 //! - A [`CircuitBreaker`] for each queue cuts that queue's traffic down to probes while its requests only fail.
-//! - [`Health`] tells a row's own failure from an outage, by what becomes of other rows.
+//! - [`OutageDetector`] tells a row's own failure from an outage, by what becomes of other rows.
 
 mod breaker;
 mod concurrency;
-mod health;
+mod outage;
 
 use std::time::{Duration, Instant};
 
-pub use self::health::RowHistory;
+pub use self::outage::RowHistory;
 use self::{
     breaker::CircuitBreaker,
     concurrency::{ConcurrencyLimit, Slot},
-    health::Health,
+    outage::OutageDetector,
 };
 use crate::row::{Fault, Outcome};
 
@@ -72,7 +72,7 @@ impl Suspect {
 pub struct FailurePolicy {
     limit: ConcurrencyLimit,
     breakers: [CircuitBreaker; 2],
-    health: Health,
+    outage: OutageDetector,
     /// The end of a wait that the destination asked of every sender.
     blocked_until: Instant,
     last_row_failure: Option<Instant>,
@@ -83,7 +83,7 @@ impl FailurePolicy {
         Self {
             limit: ConcurrencyLimit::new(max_in_flight, timeout),
             breakers: [Queue::Hints, Queue::Poller].map(|queue| CircuitBreaker::new(queue, now)),
-            health: Health::default(),
+            outage: OutageDetector::default(),
             blocked_until: now,
             last_row_failure: None,
         }
@@ -119,7 +119,7 @@ impl FailurePolicy {
 
     /// `None` if the destination has asked every sender to wait.
     pub fn start(&mut self, queue: Queue, row: RowHistory, now: Instant) -> Option<Request> {
-        let began_in_outage = self.health.is_down();
+        let began_in_outage = self.outage.is_down();
         (now >= self.blocked_until).then(|| Request { queue, row, slot: self.limit.start(queue, now), began_in_outage })
     }
 
@@ -129,7 +129,7 @@ impl FailurePolicy {
             self.answered(&request, now);
             return Judgement::Accepted;
         };
-        let may_be_overload = failure.fault == Fault::Overload && !self.health.is_known_bad(&request.row);
+        let may_be_overload = failure.fault == Fault::Overload && !self.outage.is_known_bad(&request.row);
         let came_with_load = self.limit.failed(request.slot, may_be_overload);
         match failure.fault {
             Fault::Configuration | Fault::Nobody => return Judgement::Failed(failure.fault),
@@ -142,13 +142,13 @@ impl FailurePolicy {
             Fault::Destination => self.destination_failed(failure.retry_after, now),
             Fault::Unknown | Fault::Overload | Fault::SuspectToken | Fault::SuspectKey => {}
         }
-        if !self.health.is_repeat_of_lone_row(&request.row) {
+        if !self.outage.is_repeat_of_lone_row(&request.row) {
             self.breakers[request.queue as usize].failed(request.slot.started_at);
         }
         self.last_row_failure = Some(now);
-        self.health.failed(request.slot, &request.row);
+        self.outage.failed(request.slot, &request.row);
 
-        let is_outage = request.began_in_outage || self.health.is_down();
+        let is_outage = request.began_in_outage || self.outage.is_down();
         let undecided =
             |fault_if_own| Judgement::Undecided(Suspect { request, failed_at: now, fault_if_own, may_be_overload });
         match failure.fault {
@@ -165,13 +165,13 @@ impl FailurePolicy {
     pub fn judge(&self, suspect: &Suspect, now: Instant) -> Option<Fault> {
         let Suspect { request, failed_at, fault_if_own, may_be_overload } = suspect;
         // A limit on the rate refuses any row, with few requests in flight. Then trying again works for others.
-        let is_bad_luck = *may_be_overload && self.health.retries_passed_since_it_failed(&request.row);
-        let is_own = if !self.health.is_good() || is_bad_luck {
+        let is_bad_luck = *may_be_overload && self.outage.retries_passed_since_it_failed(&request.row);
+        let is_own = if !self.outage.is_good() || is_bad_luck {
             false
-        } else if self.health.has_accepted_one_after(request.slot.number) {
+        } else if self.outage.has_accepted_one_after(request.slot.number) {
             true
         } else if now >= suspect.deadline() {
-            self.health.is_singled_out(&request.row, *failed_at, self.limit.in_flight())
+            self.outage.is_singled_out(&request.row, *failed_at, self.limit.in_flight())
         } else {
             return None;
         };
@@ -184,7 +184,7 @@ impl FailurePolicy {
             // Rows say more: a key for the wrong project passes the check.
             Ok(()) if self.last_row_failure.is_some_and(|at| now - at < ROWS_STILL_PROBE) => {}
             Ok(()) => {
-                self.health.accepted(None, now);
+                self.outage.accepted(None, now);
                 self.breakers.iter_mut().for_each(CircuitBreaker::succeeded);
             }
             Err(failure) if failure.fault == Fault::Destination => self.destination_failed(failure.retry_after, now),
@@ -194,12 +194,12 @@ impl FailurePolicy {
 
     /// Lets time pass. Call it at least a few times a second.
     pub fn tick(&mut self, now: Instant) {
-        self.health.tick(self.limit.in_flight(), self.limit.timeout, now);
+        self.outage.tick(self.limit.in_flight(), self.limit.timeout, now);
     }
 
     /// Whether this looks like an outage, and not like a few bad rows.
     pub fn is_down(&self) -> bool {
-        self.health.is_down()
+        self.outage.is_down()
     }
 
     pub fn is_blocked(&self, now: Instant) -> bool {
@@ -215,11 +215,11 @@ impl FailurePolicy {
     /// While rows fail or hang, those that waited beside them are likely to do the same.
     pub fn prefers_newest(&self, now: Instant) -> bool {
         let is_strained = self.breakers.iter().any(CircuitBreaker::is_strained);
-        is_strained || !self.health.is_good() || self.limit.is_stalled(now) || self.limit.has_stragglers()
+        is_strained || !self.outage.is_good() || self.limit.is_stalled(now) || self.limit.has_stragglers()
     }
 
     pub fn answered_within(&self, span: Duration, now: Instant) -> bool {
-        self.health.accepted_within(span, now)
+        self.outage.accepted_within(span, now)
     }
 
     pub fn concurrency_limit(&self) -> usize {
@@ -227,10 +227,10 @@ impl FailurePolicy {
     }
 
     fn answered(&mut self, request: &Request, now: Instant) {
-        if self.health.is_down() {
+        if self.outage.is_down() {
             self.limit.restart();
         }
-        self.health.accepted(Some((request.slot.number, &request.row)), now);
+        self.outage.accepted(Some((request.slot.number, &request.row)), now);
         self.breakers.iter_mut().for_each(CircuitBreaker::succeeded);
     }
 
@@ -238,10 +238,10 @@ impl FailurePolicy {
     fn destination_failed(&mut self, asked_wait: Option<Duration>, now: Instant) {
         if let Some(wait) = asked_wait {
             self.blocked_until = self.blocked_until.max(now + wait);
-        } else if self.health.accepted_within(SILENCE, now) {
+        } else if self.outage.accepted_within(SILENCE, now) {
             return;
         }
-        self.health.declare_down(now);
+        self.outage.declare_down(now);
         self.breakers.iter_mut().for_each(CircuitBreaker::open);
     }
 }

@@ -51,17 +51,17 @@ impl Delivery {
         shared: &Shared,
         earlier: Option<&Self>,
     ) -> anyhow::Result<Self> {
-        let Setup { config, parts, .. } = setup;
-        parts.check_columns(&store)?;
+        let Setup { config, outputs, .. } = setup;
+        outputs.check_columns(&store)?;
         let (metrics, stopping) = (&shared.health.metrics, CancellationToken::new());
 
         let (mut receipt_socket, mut receipt_tasks) = (None, None);
-        if let Some((acks, notary)) = config.acks.as_ref().zip(parts.composer.notary.clone()) {
+        if let Some((acks, receipt_signer)) = config.acks.as_ref().zip(outputs.message_builder.receipt_signer.clone()) {
             let socket = match earlier.and_then(|earlier| earlier.receipt_socket.as_ref()) {
                 Some((address, socket)) if *address == acks.listen => socket.try_clone()?,
                 _ => acks::bind(acks.listen)?,
             };
-            receipt_tasks = Some(acks::start(acks, &socket, notary, store.clone(), metrics, stopping.clone())?);
+            receipt_tasks = Some(acks::start(acks, &socket, receipt_signer, store.clone(), metrics, stopping.clone())?);
             receipt_socket = Some((acks.listen, socket));
         }
 
@@ -69,7 +69,7 @@ impl Delivery {
         let context = Arc::new(Context {
             started_at: store.now(),
             store,
-            composer: parts.composer,
+            message_builder: outputs.message_builder,
             routing: Routing::new(&config),
             metrics: metrics.clone(),
             rate: Rate::new(config.dispatch.rate_limit),
@@ -86,7 +86,7 @@ impl Delivery {
             holds: Holds::default(),
         });
         let (mut dispatchers, mut pollers) = (Vec::new(), Vec::new());
-        for (index, (name, destination)) in parts.destinations.into_iter().enumerate() {
+        for (index, (name, destination)) in outputs.destinations.into_iter().enumerate() {
             let dispatcher = Dispatcher::new(context.clone(), index, name, destination, &config);
             let mut poller = Poller::new(dispatcher.clone(), *config.poller.interval);
             // Rows that this poll does not see are known to be new. A failure shows again in the next.

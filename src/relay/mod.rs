@@ -14,7 +14,7 @@ use tokio::{
 };
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
-pub use self::setup::Parts;
+pub use self::setup::Outputs;
 use self::{
     delivery::{Delivery, Shared},
     setup::Setup,
@@ -184,7 +184,7 @@ impl Relay {
             stopped.await;
             old_router.flush_logs();
             // Those tasks had nobody to tell which rows come next.
-            router.sweep(Missed::AnyRows);
+            router.request_sweep(Missed::AnyRows);
         });
         Ok(())
     }

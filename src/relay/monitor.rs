@@ -67,7 +67,7 @@ pub async fn watch_backlog(router: Arc<Router>, health: Arc<Health>) {
                     }
                     Err(error) => tracing::error!(%error, "cannot free the held rows"),
                 }
-                router.ring();
+                router.poll_soon();
             }
         }
         tokio::time::sleep(interval).await;

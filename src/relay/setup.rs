@@ -7,7 +7,7 @@ use crate::{
     destination::{self, Destination},
     health::Health,
     logging::LogOnChange,
-    message::Composer,
+    message::MessageBuilder,
     store::{self, Access, Pool, Store},
 };
 
@@ -16,13 +16,13 @@ const BETWEEN_TRIES: Duration = Duration::from_millis(500);
 /// A configuration whose files have all been read.
 pub struct Setup {
     pub config: Config,
-    pub parts: Parts,
+    pub outputs: Outputs,
     pool: Arc<Pool>,
 }
 
 impl Setup {
     pub fn new(config: Config) -> anyhow::Result<Self> {
-        Ok(Self { pool: Pool::configure(&config, Access::Write)?, parts: Parts::new(&config)?, config })
+        Ok(Self { pool: Pool::configure(&config, Access::Write)?, outputs: Outputs::new(&config)?, config })
     }
 
     /// Has MySQL check all that the relay will ask of it.
@@ -52,33 +52,33 @@ impl Setup {
     }
 }
 
-/// The parts that a configuration makes before MySQL is reached.
-pub struct Parts {
-    pub composer: Composer,
+/// What makes and sends the messages. It needs no MySQL.
+pub struct Outputs {
+    pub message_builder: MessageBuilder,
     pub destinations: Vec<(String, Arc<dyn Destination>)>,
 }
 
-impl Parts {
+impl Outputs {
     pub fn new(config: &Config) -> anyhow::Result<Self> {
-        Self::join(config, Composer::new(config)?, destination::from_config(config)?)
+        Self::join(config, MessageBuilder::new(config)?, destination::from_config(config)?)
     }
 
     /// Checks that the templates suit the destinations.
     pub fn join(
         config: &Config,
-        composer: Composer,
+        message_builder: MessageBuilder,
         destinations: Vec<(String, Arc<dyn Destination>)>,
     ) -> anyhow::Result<Self> {
         for (_, destination) in &destinations {
-            composer.check_templates(|template| destination.check_template(template, config.acks.is_some()))?;
+            message_builder.check_templates(|template| destination.check_template(template, config.acks.is_some()))?;
         }
-        Ok(Self { composer, destinations })
+        Ok(Self { message_builder, destinations })
     }
 
     /// Checks that the load query selects what the templates and the destinations need.
     pub fn check_columns(&self, store: &Store) -> anyhow::Result<()> {
-        let (columns, has_templates) = (store.source_columns(), self.composer.has_templates());
-        self.composer.check_columns(columns)?;
+        let (columns, has_templates) = (store.source_columns(), self.message_builder.has_templates());
+        self.message_builder.check_columns(columns)?;
         self.destinations.iter().try_for_each(|(_, destination)| destination.check_columns(columns, has_templates))
     }
 }

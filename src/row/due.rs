@@ -5,7 +5,7 @@ use std::time::Duration;
 use chrono::TimeDelta;
 use chrono_tz::Tz;
 
-use super::{Cause, Change, Disposition, Policies, Row, RowState, Settlement, Time, format_offset, hold_mark};
+use super::{Cause, Change, Disposition, Policies, Row, RowState, Settlement, Time, format_offset, zone_mark};
 
 /// Writers read their clock twice, and whole-second columns round.
 const HEAD_START_SLACK: Duration = Duration::from_secs(1);
@@ -14,7 +14,7 @@ const BLOCKED_WITHOUT_TTL: Duration = Duration::from_secs(86_400);
 #[derive(Debug, Clone)]
 pub struct Rules {
     pub zone: Tz,
-    /// Whether `created_at` is read in `zone`. If not, no setting could mend a row that seems to be from another.
+    /// Whether `created_at` is read in `zone`. If not, no setting could fix a row that seems to be from another.
     pub guards_zone: bool,
     pub head_start: Duration,
     pub lease: Duration,
@@ -22,7 +22,7 @@ pub struct Rules {
 }
 
 #[derive(Debug, Clone, PartialEq)]
-pub enum Verdict {
+pub enum ClaimAction {
     Send,
     /// Leave the row as it is. It is due at the given time, if any.
     Leave(Option<Time>),
@@ -34,39 +34,39 @@ pub enum Verdict {
 
 impl Rules {
     /// `wrong_zone` is the offset by which the table's new rows, this one among them, seem to be off.
-    pub fn judge(&self, row: &Row, now: Time, wrong_zone: Option<TimeDelta>) -> Verdict {
-        let verdict = self.judge_by_its_times(row, now);
+    pub fn judge(&self, row: &Row, now: Time, wrong_zone: Option<TimeDelta>) -> ClaimAction {
+        let action = self.judge_by_its_times(row, now);
         // A hold is for a row that the offset would make expire, or go at the wrong time.
         let is_harmless = |offset: &TimeDelta| {
             let has_ttl = row.expiry(self.policies.longest_ttl).is_some();
             let outlives_its_ttl = has_ttl && *offset > TimeDelta::zero();
             let may_expire = has_ttl && row.has_expired(self.policies.shortest_ttl, now);
-            verdict == Verdict::Send && row.deliver_at.is_none() && !outlives_its_ttl && !may_expire
+            action == ClaimAction::Send && row.deliver_at.is_none() && !outlives_its_ttl && !may_expire
         };
         match wrong_zone.filter(|offset| row.state == RowState::New && !is_harmless(offset)) {
-            Some(offset) => Verdict::Settle(self.hold(row, offset)),
-            None => verdict,
+            Some(offset) => ClaimAction::Settle(self.hold_for_zone(row, offset)),
+            None => action,
         }
     }
 
-    fn judge_by_its_times(&self, row: &Row, now: Time) -> Verdict {
+    fn judge_by_its_times(&self, row: &Row, now: Time) -> ClaimAction {
         let next_retry_at = row.next_retry_at.unwrap_or(now);
         // A writer may backdate `created_at`, and leave the other times to the table's defaults.
         let written_at = row.updated_at.map_or(row.created_at, |updated_at| updated_at.max(row.created_at));
         let due_at = match row.state {
-            RowState::Ended | RowState::Held => return Verdict::Leave(None),
-            RowState::Leased if next_retry_at > now => return Verdict::Leave(Some(next_retry_at)),
+            RowState::Ended | RowState::Held => return ClaimAction::Leave(None),
+            RowState::Leased if next_retry_at > now => return ClaimAction::Leave(Some(next_retry_at)),
             RowState::New if self.is_head_start(next_retry_at - written_at) => now,
             // Its turn comes when its key is free, which the claim looks up.
             RowState::Blocked => now,
             _ => next_retry_at,
         };
         match row.deliver_at.filter(|deliver_at| *deliver_at > now) {
-            Some(deliver_at) if deliver_at == next_retry_at => Verdict::Leave(Some(deliver_at)),
-            Some(deliver_at) => Verdict::Postpone(deliver_at),
-            None if due_at > now => Verdict::Leave(Some(due_at)),
-            None if row.has_expired(self.policies.unloaded.ttl, now) => Verdict::Settle(Settlement::expired(row)),
-            None => Verdict::Send,
+            Some(deliver_at) if deliver_at == next_retry_at => ClaimAction::Leave(Some(deliver_at)),
+            Some(deliver_at) => ClaimAction::Postpone(deliver_at),
+            None if due_at > now => ClaimAction::Leave(Some(due_at)),
+            None if row.has_expired(self.policies.unloaded.ttl, now) => ClaimAction::Settle(Settlement::expired(row)),
+            None => ClaimAction::Send,
         }
     }
 
@@ -104,12 +104,12 @@ impl Rules {
         row.state == RowState::Leased && row.retry_count as usize > self.policies.fewest_retries
     }
 
-    /// Leaves `next_retry_at` alone: a time written in the wrong zone would park the row once that is mended.
-    fn hold(&self, row: &Row, offset: TimeDelta) -> Settlement {
+    /// Leaves `next_retry_at` alone: a time written in the wrong zone would park the row once that is fixed.
+    fn hold_for_zone(&self, row: &Row, offset: TimeDelta) -> Settlement {
         let last_error = format!(
             "{}puts this new row's created_at {} from the database's clock; \
              set database.time_zone to the zone that the application writes in",
-            hold_mark(self.zone),
+            zone_mark(self.zone),
             format_offset(offset)
         );
         Settlement {

@@ -13,11 +13,11 @@ use chrono::{DateTime, NaiveDateTime, Utc};
 
 pub use self::{
     devices::{ACCEPTED_MARK, AcceptedDevices, MOST_DEVICES},
-    due::{Rules, Verdict},
+    due::{ClaimAction, Rules},
     failure::{Cause, Failure, Fault, without_reason},
     life::{Change, Disposition, FailedAttempt, Outcome, Policies, Policy, SLOW_LANE_MARK, Settlement, after_attempt},
     source::Source,
-    zone::{Newness, ZoneGuard, format_offset, hold_mark, offset_of, zone_offset},
+    zone::{CommitTime, ZoneGuard, format_offset, offset_of, zone_mark, zone_offset},
 };
 
 /// An instant on the database's clock.

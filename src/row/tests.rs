@@ -37,7 +37,7 @@ fn rules(policy: Policy) -> Rules {
 
 /// The row as a relay in Seoul's zone would read it.
 fn decoded(row: Row) -> Row {
-    let mark = hold_mark(chrono_tz::Asia::Seoul);
+    let mark = zone_mark(chrono_tz::Asia::Seoul);
     Row { state: RowState::decode(row.status, row.retry_count, row.last_error.as_deref(), &mark), ..row }
 }
 
@@ -58,8 +58,8 @@ fn suspected(guard: &mut ZoneGuard, minutes: impl IntoIterator<Item = i64>) -> V
     shifts.into_iter().map(|shift| guard.wrong_zone(shift).map(|offset| offset.num_minutes())).collect()
 }
 
-fn suspected_alone(newness: Newness, row: &Row, now: Time) -> Option<TimeDelta> {
-    let (mut guard, shift) = (ZoneGuard::default(), newness.shift(row, now)?);
+fn suspected_alone(commit_time: CommitTime, row: &Row, now: Time) -> Option<TimeDelta> {
+    let (mut guard, shift) = (ZoneGuard::default(), commit_time.shift(row, now)?);
     guard.observe([shift].into_iter());
     guard.wrong_zone(shift)
 }
@@ -83,21 +83,21 @@ fn the_rental_schedule_retries_three_times_and_then_fails() {
 #[test]
 fn only_a_new_row_within_the_head_start_goes_early() {
     let judge = |row| rules(rental_policy()).judge(&decoded(row), at(0), None);
-    assert_eq!(judge(Row { next_retry_at: Some(at(61)), ..new_row() }), Verdict::Send);
-    assert_eq!(judge(Row { next_retry_at: Some(at(62)), ..new_row() }), Verdict::Leave(Some(at(62))));
-    assert_eq!(judge(Row { retry_count: 1, ..new_row() }), Verdict::Leave(Some(at(60))));
-    assert_eq!(judge(Row { last_error: Some("TIMEOUT".into()), ..new_row() }), Verdict::Leave(Some(at(60))));
-    assert_eq!(judge(Row { deliver_at: Some(at(5)), ..new_row() }), Verdict::Postpone(at(5)));
+    assert_eq!(judge(Row { next_retry_at: Some(at(61)), ..new_row() }), ClaimAction::Send);
+    assert_eq!(judge(Row { next_retry_at: Some(at(62)), ..new_row() }), ClaimAction::Leave(Some(at(62))));
+    assert_eq!(judge(Row { retry_count: 1, ..new_row() }), ClaimAction::Leave(Some(at(60))));
+    assert_eq!(judge(Row { last_error: Some("TIMEOUT".into()), ..new_row() }), ClaimAction::Leave(Some(at(60))));
+    assert_eq!(judge(Row { deliver_at: Some(at(5)), ..new_row() }), ClaimAction::Postpone(at(5)));
 }
 
 #[test]
 fn a_held_row_stays_until_the_zone_changes() {
     let (rules, row) = (rules(rental_policy()), written_at(-9 * 3600));
-    let Verdict::Settle(hold) = rules.judge(&row, at(1), Some(TimeDelta::hours(-9))) else { panic!("not held") };
+    let ClaimAction::Settle(hold) = rules.judge(&row, at(1), Some(TimeDelta::hours(-9))) else { panic!("not held") };
     let held = apply(&row, hold.change);
     assert!(held.last_error.as_ref().unwrap().contains("-09:00"));
-    assert_eq!(rules.judge(&held, at(5000), None), Verdict::Leave(None));
-    assert_eq!(RowState::decode(held.status, 0, held.last_error.as_deref(), &hold_mark(chrono_tz::UTC)), RowState::New);
+    assert_eq!(rules.judge(&held, at(5000), None), ClaimAction::Leave(None));
+    assert_eq!(RowState::decode(held.status, 0, held.last_error.as_deref(), &zone_mark(chrono_tz::UTC)), RowState::New);
 }
 
 #[test]
@@ -105,7 +105,7 @@ fn a_row_is_held_only_where_a_wrong_zone_would_harm_it() {
     let is_held = |ttl_hours: Option<u64>, hours, deliver_at| {
         let policy = Policy { ttl: ttl_hours.map(|hours| Duration::from_secs(hours * 3600)), ..rental_policy() };
         let row = Row { deliver_at, ..written_at(hours * 3600) };
-        rules(policy).judge(&row, at(0), Some(TimeDelta::hours(hours))) != Verdict::Send
+        rules(policy).judge(&row, at(0), Some(TimeDelta::hours(hours))) != ClaimAction::Send
     };
     assert!(is_held(Some(1), -9, None) && is_held(Some(24), 9, None) && is_held(None, -9, Some(at(-3600))));
     assert!(!is_held(Some(24), -9, None) && !is_held(None, -9, None) && !is_held(None, 9, None));
@@ -134,7 +134,7 @@ fn offsets_that_differ_clear_the_suspicion() {
 
 #[test]
 fn a_hint_that_waited_does_not_look_like_a_wrong_zone() {
-    assert_eq!(suspected_alone(Newness::CommittedAt(at(0)), &written_at(-30), at(870)), None);
+    assert_eq!(suspected_alone(CommitTime::CommittedAt(at(0)), &written_at(-30), at(870)), None);
 }
 
 #[test]
@@ -144,32 +144,34 @@ fn a_row_in_any_state_waits_for_its_deliver_at() {
     let noted = decoded(Row { last_error: Some("the writer's note".into()), next_retry_at: None, ..new_row() });
     let lapsed = decoded(Row { retry_count: 1, next_retry_at: Some(at(0)), ..new_row() });
     for row in [new_row(), blocked, noted, lapsed].map(|row| Row { deliver_at: Some(at(3600)), ..row }) {
-        assert_eq!(rules.judge(&row, at(5), None), Verdict::Postpone(at(3600)));
+        assert_eq!(rules.judge(&row, at(5), None), ClaimAction::Postpone(at(3600)));
         let postponed = apply(&row, rules.postpone(&row, at(3600)));
         assert!(!postponed.is_in_flight(at(5)));
-        assert_eq!(rules.judge(&postponed, at(5), None), Verdict::Leave(Some(at(3600))));
-        assert_eq!(rules.judge(&postponed, at(3600), None), Verdict::Send);
+        assert_eq!(rules.judge(&postponed, at(5), None), ClaimAction::Leave(Some(at(3600))));
+        assert_eq!(rules.judge(&postponed, at(3600), None), ClaimAction::Send);
     }
 }
 
 #[test]
 fn an_old_row_that_a_poll_already_saw_is_not_taken_for_a_wrong_zone() {
-    let poll = |newness: Newness, second| newness.after_poll(at(second), (second >= 60).then_some((at(60), at(60))));
+    let poll = |commit_time: CommitTime, second| {
+        commit_time.after_poll(at(second), (second >= 60).then_some((at(60), at(60))))
+    };
     for first_poll in [0, 3600] {
-        let newness = (first_poll..=3600).fold(Newness::Unknown, poll);
-        assert_eq!(newness.shift(&new_row(), at(3600)), None);
+        let commit_time = (first_poll..=3600).fold(CommitTime::Unknown, poll);
+        assert_eq!(commit_time.shift(&new_row(), at(3600)), None);
     }
 }
 
 #[test]
 fn a_row_is_known_to_be_new_even_if_every_poll_sees_rows_from_its_wrong_zone() {
     let (seen, new) = (written_at(-3600), written_at(-3599));
-    let poll = |newness: Newness, second, last: &Row| {
-        newness.after_poll(at(second), seen.next_retry_at.zip(last.next_retry_at))
+    let poll = |commit_time: CommitTime, second, last: &Row| {
+        commit_time.after_poll(at(second), seen.next_retry_at.zip(last.next_retry_at))
     };
-    let newness = poll(poll(Newness::Unknown, 0, &seen), 1, &new);
-    assert_eq!(newness.shift(&seen, at(1)), None);
-    assert_eq!(newness.shift(&new, at(1)), Some(TimeDelta::hours(-1)));
+    let commit_time = poll(poll(CommitTime::Unknown, 0, &seen), 1, &new);
+    assert_eq!(commit_time.shift(&seen, at(1)), None);
+    assert_eq!(commit_time.shift(&new, at(1)), Some(TimeDelta::hours(-1)));
 }
 
 /// What can happen to a claim: an outcome, or `None` for a crash.
@@ -203,8 +205,8 @@ proptest! {
         let expiry = row.expiry(policy.ttl).unwrap_or(Time::MAX_UTC);
         for (outcome, millis, jitter) in events {
             match rules.judge(&row, now, None) {
-                Verdict::Send => prop_assert!(now < expiry, "sent late"),
-                Verdict::Settle(settlement) => {
+                ClaimAction::Send => prop_assert!(now < expiry, "sent late"),
+                ClaimAction::Settle(settlement) => {
                     prop_assert!(now >= expiry && settlement.change.status == Status::Expired, "expired early");
                     break;
                 }
@@ -214,7 +216,7 @@ proptest! {
             let leased = apply(&row, rules.lease(&row, now));
             let just_before_the_end = now + rules.lease - Duration::from_micros(1);
             prop_assert!(leased.is_in_flight(just_before_the_end));
-            prop_assert_eq!(rules.judge(&leased, just_before_the_end, None), Verdict::Leave(leased.next_retry_at));
+            prop_assert_eq!(rules.judge(&leased, just_before_the_end, None), ClaimAction::Leave(leased.next_retry_at));
             let Some(outcome) = outcome else {
                 (now, row) = (leased.next_retry_at.unwrap(), leased);
                 continue;
@@ -256,15 +258,15 @@ proptest! {
     #[test]
     fn an_ended_row_is_never_claimed(status in prop::sample::select(Status::ENDED.to_vec()), now in -9000..9000_i64) {
         let row = decoded(Row { status: Some(status), ..new_row() });
-        prop_assert_eq!(rules(rental_policy()).judge(&row, at(now), None), Verdict::Leave(None));
+        prop_assert_eq!(rules(rental_policy()).judge(&row, at(now), None), ClaimAction::Leave(None));
     }
 
     #[test]
     fn a_lone_new_row_is_suspected_exactly_when_it_is_off_by_a_zone_offset(quarters in -104..=104_i64, skew in -440..440_i64) {
         let row = written_at(quarters * 900 + skew);
         let expected = (quarters != 0 && skew.abs() <= 60).then(|| TimeDelta::minutes(quarters * 15));
-        prop_assert_eq!(suspected_alone(Newness::CommittedAt(at(0)), &row, at(0)), expected);
-        let polled = Newness::Unknown.after_poll(at(0), None).after_poll(at(0), row.next_retry_at.filter(|due| *due <= at(0)).map(|due| (due, due)));
+        prop_assert_eq!(suspected_alone(CommitTime::CommittedAt(at(0)), &row, at(0)), expected);
+        let polled = CommitTime::Unknown.after_poll(at(0), None).after_poll(at(0), row.next_retry_at.filter(|due| *due <= at(0)).map(|due| (due, due)));
         prop_assert_eq!(suspected_alone(polled, &row, at(0)), expected);
     }
 }

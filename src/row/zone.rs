@@ -16,7 +16,7 @@ const WIDEST_OFFSET: TimeDelta = TimeDelta::hours(26);
 
 /// What is known of when the rows of a claim were committed.
 #[derive(Debug, Clone, Copy, PartialEq)]
-pub enum Newness {
+pub enum CommitTime {
     Unknown,
     /// The binlog showed them being committed at this time.
     CommittedAt(Time),
@@ -28,7 +28,7 @@ pub enum Newness {
     },
 }
 
-impl Newness {
+impl CommitTime {
     /// Takes in the first and last due times that a poll saw. A poll that may already see a row from a wrong zone
     /// proves nothing about that row, so it does not replace an earlier one.
     pub fn after_poll(self, polled_at: Time, due: Option<(Time, Time)>) -> Self {
@@ -112,7 +112,7 @@ impl ZoneGuard {
 }
 
 /// How the `last_error` of a row starts that is held under this zone. Under another zone it is free again.
-pub fn hold_mark(zone: Tz) -> String {
+pub fn zone_mark(zone: Tz) -> String {
     format!("{}: {zone} ", Cause::ZoneMismatch)
 }
 

@@ -2,7 +2,7 @@
 
 use mysql_async::{DriverError, IoError};
 
-use super::tls;
+use super::connection::tls;
 use crate::problem::{Problem, problem};
 
 const LEAVE_THE_REPLICA: &str = "database.url must lead to the primary, \

@@ -1,46 +1,16 @@
 //! Everything that is said to MySQL. No statement here waits for a row lock.
 
-mod address;
+mod admin;
 pub mod adopt;
-mod backends;
-mod backlog;
 mod binlog;
 mod bisection;
 pub mod checkup;
-mod claim;
-mod claimed;
-mod clock;
+mod connection;
+mod delivery;
 mod error;
-mod filter;
-mod find;
-mod grace;
-mod held;
-mod history;
-mod ids;
-mod keyset;
-mod load;
-pub mod mend;
-mod migrations;
-mod on_sent;
-mod ordering;
-mod pool;
-mod purge;
-pub mod receipts;
-mod replica;
-mod requirements;
-mod row_events;
-mod rows;
-mod runs;
-mod scan;
-mod schema;
-mod search;
-mod settle;
+mod side_tables;
 mod sql;
-mod state;
 mod table;
-mod time_column;
-mod tls;
-mod writes;
 
 use std::{sync::Arc, time::Duration};
 
@@ -48,34 +18,46 @@ use chrono_tz::Tz;
 use parking_lot::{Mutex, RwLock};
 
 pub use self::{
-    address::Address,
-    backlog::Backlog,
-    binlog::{HEARTBEAT, LogEnd, check_event_size, stream_error},
+    admin::{
+        edit,
+        filter::{DestinationFilter, Filter},
+        find::{COUNT_LIMIT, RowScan},
+        migrations::Migrations,
+        purge::PurgeLocks,
+        search::{Cutoff, Found, MOST_ROWS_READ},
+    },
+    binlog::{
+        HEARTBEAT, LogEnd, check_event_size,
+        row_events::{IdLayout, InsertedIds, KEEP_THE_ROWS},
+        stream_error,
+    },
     bisection::Bisection,
-    claim::{Capacity, ClaimOutcome, ClaimTransaction, Committed},
-    claimed::Claimed,
+    connection::{
+        address::Address,
+        pool::{Access, Origin, Pool},
+    },
+    delivery::{
+        backlog::Backlog,
+        claim::{Capacity, ClaimOutcome, ClaimTransaction, Committed},
+        claimed::Claimed,
+        load::Loaded,
+        runs::Successor,
+        scan::{Cursor, Route},
+        settle::Settled,
+    },
     error::{Error, Result},
-    filter::{DestinationFilter, Filter},
-    find::{COUNT_LIMIT, Walk},
-    history::HistoryEntry,
-    ids::IdType,
-    load::Loaded,
-    migrations::Migrations,
-    pool::{Access, Origin, Pool},
-    purge::Guards,
-    row_events::{IdLayout, InsertedIds, KEEP_THE_ROWS},
-    runs::Successor,
-    scan::{Cursor, Route},
-    search::{Cutoff, Found, MOST_ROWS_READ},
-    settle::Settled,
+    side_tables::{history::HistoryEntry, receipts},
+    table::ids::IdType,
 };
 use self::{
-    claim::Quarantine, claimed::InProgress, history::History, load::Statements, pool::Session, runs::RunningKeys,
-    scan::KnownRoutes, schema::Schema, table::Table,
+    connection::pool::Session,
+    delivery::{claim::Quarantine, claimed::InProgress, load::Statements, runs::RunningKeys, scan::KnownRoutes},
+    side_tables::history::History,
+    table::{Table, schema::Schema},
 };
-use crate::problem::problem;
 use crate::{
     config::{Config, Outbox},
+    problem::problem,
     row::{Rules, Time, ZoneGuard},
 };
 

@@ -7,7 +7,7 @@ use std::time::Duration;
 use futures_util::future::join_all;
 use mysql_async::prelude::Queryable;
 use outbox_relay::config::Config;
-use outbox_relay::row::{self, Change, Newness, RowId, RowState};
+use outbox_relay::row::{self, Change, CommitTime, RowId, RowState};
 use outbox_relay::store::{
     Access, Capacity, ClaimOutcome, ClaimTransaction, Claimed, Cursor, Pool, Route, Settled, Store,
 };
@@ -47,7 +47,7 @@ fn claimed_ids(outcome: &ClaimOutcome) -> Vec<RowId> {
 async fn begin(store: &Arc<Store>, ids: &[RowId], room: usize) -> (ClaimTransaction, ClaimOutcome) {
     let mut transaction = store.begin_claims().await.unwrap();
     let capacity = Capacity { runs: room, rows_per_run: 1, rows: room };
-    let outcome = transaction.claim(ids, capacity, |_| Newness::Unknown, |_| "").await.unwrap();
+    let outcome = transaction.claim(ids, capacity, |_| CommitTime::Unknown, |_| "").await.unwrap();
     (transaction, outcome)
 }
 

@@ -4,11 +4,14 @@ use std::fmt::Display;
 
 use serde::Serialize;
 
-use crate::cli::{
-    Exit,
-    output::{Report, table},
+use crate::{
+    cli::{
+        Exit,
+        output::{Report, table},
+    },
+    problem::Problem,
+    store,
 };
-use crate::{problem::Problem, store};
 
 #[derive(Clone, Copy, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "lowercase")]

@@ -6,7 +6,7 @@ use super::{Findings, findings::Level};
 use crate::{
     cli::preview::{Previewer, take_sources},
     config::Config,
-    relay::Parts,
+    relay::Outputs,
     row::{Cause, Failure, Row, RowId, Source},
     store::{self, Pool, Store, checkup::Account},
     words::rows,
@@ -38,8 +38,8 @@ pub async fn check_statements(
     Some(store)
 }
 
-pub async fn check_rows(store: &Store, config: &Config, parts: &Parts, sample: &[Row], findings: &mut Findings) {
-    if findings.explained("templates", parts.check_columns(store)).is_none() {
+pub async fn check_rows(store: &Store, config: &Config, outputs: &Outputs, sample: &[Row], findings: &mut Findings) {
+    if findings.explained("templates", outputs.check_columns(store)).is_none() {
         return;
     }
     // Rows that fail alike are one finding.
@@ -52,7 +52,7 @@ pub async fn check_rows(store: &Store, config: &Config, parts: &Parts, sample: &
         };
         for row in batch {
             let rendered =
-                take_sources(&mut loaded, &row.id).and_then(|sources| render(store, config, parts, row, &sources));
+                take_sources(&mut loaded, &row.id).and_then(|sources| render(store, config, outputs, row, &sources));
             if let Err(Failure { cause, detail, .. }) = rendered {
                 problems.entry((cause.code(), detail)).or_insert((cause, &row.id, 0)).2 += 1;
             }
@@ -75,7 +75,7 @@ pub async fn check_rows(store: &Store, config: &Config, parts: &Parts, sample: &
                 level(cause),
                 "templates",
                 format!("{which}: {detail}"),
-                "mend the writer, the template or message.load; `outbox-relay preview ID` tries a row",
+                "fix the writer, the template or message.load; `outbox-relay preview ID` tries a row",
             ),
         }
     }
@@ -93,15 +93,15 @@ fn level(cause: Cause) -> Level {
 }
 
 /// With no token, or no destination that could be set up, the template alone can still be tried.
-fn render(store: &Store, config: &Config, parts: &Parts, row: &Row, sources: &[Source]) -> Result<(), Failure> {
-    if !parts.destinations.is_empty() {
-        match (Previewer { config, parts }).of_row(store, row, sources) {
+fn render(store: &Store, config: &Config, outputs: &Outputs, row: &Row, sources: &[Source]) -> Result<(), Failure> {
+    if !outputs.destinations.is_empty() {
+        match (Previewer { config, outputs }).of_row(store, row, sources) {
             Err(failure) if failure.cause == Cause::NoToken => {}
             result => return result.map(drop),
         }
     }
     match config.message.templates {
-        Some(_) => parts.composer.message(row, &sources[0], store.now(), None).content().map(drop),
+        Some(_) => outputs.message_builder.message(row, &sources[0], store.now(), None).content().map(drop),
         None => Ok(()),
     }
 }

@@ -13,8 +13,8 @@ use super::{Exit, output::Format};
 use crate::{
     config::Config,
     destination,
-    message::Composer,
-    relay::Parts,
+    message::MessageBuilder,
+    relay::Outputs,
     store::{Access, Pool},
 };
 
@@ -31,9 +31,10 @@ pub async fn run(config: &Config, args: Args) -> anyhow::Result<Exit> {
     let mut findings = Findings::default();
 
     let destinations = findings.explained("destinations", destination::from_config(config)).unwrap_or_default();
-    let parts = Composer::new(config).and_then(|composer| Parts::join(config, composer, destinations.clone()));
-    let parts = findings.explained("templates", parts);
-    if let Err(needed) = check_database(config, parts.as_ref(), &mut findings).await {
+    let outputs = MessageBuilder::new(config)
+        .and_then(|message_builder| Outputs::join(config, message_builder, destinations.clone()));
+    let outputs = findings.explained("templates", outputs);
+    if let Err(needed) = check_database(config, outputs.as_ref(), &mut findings).await {
         findings.skip("others", format!("the remaining checks of the database need {needed}"));
     }
     for (name, destination) in &destinations {
@@ -44,7 +45,11 @@ pub async fn run(config: &Config, args: Args) -> anyhow::Result<Exit> {
 }
 
 /// Fails with what it would need to go on.
-async fn check_database(config: &Config, parts: Option<&Parts>, findings: &mut Findings) -> Result<(), &'static str> {
+async fn check_database(
+    config: &Config,
+    outputs: Option<&Outputs>,
+    findings: &mut Findings,
+) -> Result<(), &'static str> {
     let pool = findings.explained("connection", Pool::configure(config, Access::Read)).ok_or("a connection")?;
     let server = server::connect(&pool, config, findings).await.ok_or("a connection")?;
     server::check(&pool, &server, config, findings).await;
@@ -58,6 +63,6 @@ async fn check_database(config: &Config, parts: Option<&Parts>, findings: &mut F
 
     let store = messages::check_statements(pool, &server.account, config, findings).await.ok_or("the load query")?;
     overdue::check(&store, config, findings).await;
-    messages::check_rows(&store, config, parts.ok_or("the templates")?, &rows, findings).await;
+    messages::check_rows(&store, config, outputs.ok_or("the templates")?, &rows, findings).await;
     Ok(())
 }

@@ -59,8 +59,8 @@ async fn count_expired(store: &Store, time: Time) -> Result<Count> {
 
 async fn count_past_retention(store: &Store, config: &Retention) -> Result<Count> {
     let mut total = Count::default();
-    for walk in retention::overdue(store, config) {
-        let count = store.count_past_retention(&walk, retention::kept_for(config, walk.status)).await?;
+    for scan in retention::overdue(store, config) {
+        let count = store.count_past_retention(&scan, retention::kept_for(config, scan.status)).await?;
         total = Count { rows: total.rows + count.rows, is_partial: total.is_partial || count.is_partial };
     }
     Ok(total)

@@ -55,7 +55,7 @@ pub async fn check(store: &Store, rows: &[Row], findings: &mut Findings) {
         findings.problem(level, CHECK, detail, fix);
     } else if is_ahead {
         let detail = format!("{zone} puts row {id} {} in the future", span(between(now, last.created_at)));
-        findings.fail(CHECK, detail, format!("{SET_THE_ZONE}, or mend the writer's clock"));
+        findings.fail(CHECK, detail, format!("{SET_THE_ZONE}, or fix the writer's clock"));
     } else if (last.created_at - written.unwrap_or(now)).abs() <= SKEW {
         findings.ok(CHECK, format!("in {zone}, row {id} agrees with the server's clock"));
     } else {

@@ -16,10 +16,10 @@ use secrecy::ExposeSecret;
 
 use self::connection::{Broker, failure};
 use super::{Destination, KIND_HEADER, Request, content_type_of, in_time, tls::Tls};
-use crate::problem::problem;
 use crate::{
     config,
     message::{Message, bad_message},
+    problem::problem,
     row::{Cause, Failure, Fault, Outcome},
 };
 

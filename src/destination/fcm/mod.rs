@@ -28,10 +28,10 @@ use super::{
     needs_payload,
     tls::Tls,
 };
-use crate::problem::problem;
 use crate::{
     config,
     message::{Content, Message},
+    problem::problem,
     row::{Cause, Failure, Outcome, Source},
 };
 

@@ -14,13 +14,13 @@ use parking_lot::Mutex;
 use secrecy::{ExposeSecret, SecretString};
 use serde::Deserialize;
 
-use crate::problem::problem;
 use crate::{
     config::{Dispatch, read_text},
     destination::{
         http::{Http, Protocol, ReplyBody},
         tls::Tls,
     },
+    problem::problem,
     row::{Cause, Failure, Fault, Outcome},
 };
 

@@ -93,7 +93,7 @@ fn is_fcms_success(reply: &Reply) -> bool {
     serde_json::from_slice::<Accepted>(&reply.body).is_ok() || (reply.is_incomplete && is_json())
 }
 
-/// Whether a new access token may mend this.
+/// Whether a new access token may fix this.
 pub fn is_access_expired(reply: &Reply, outcome: &Outcome) -> bool {
     reply.status == StatusCode::UNAUTHORIZED
         && outcome.as_ref().is_err_and(|failure| failure.cause == Cause::Credentials)

@@ -142,22 +142,22 @@ const WEBPUSH: &[Field] = &[
 
 /// Gives a template's platform tables FCM's spelling and types. An unknown field is an error.
 pub fn fit_platforms(platforms: Map<String, Value>) -> Result<Map<String, Value>, String> {
-    Fitter { unknown: None }.object(platforms, &[PLATFORMS], None)
+    SchemaCheck { unknown: None }.object(platforms, &[PLATFORMS], None)
 }
 
 /// Does so for a writer's whole message. An unknown field is left for FCM to judge: it may be a new one.
 pub fn fit_message(message: Map<String, Value>) -> Result<Map<String, Value>, String> {
-    let fitter = Fitter { unknown: Some(&Any) };
+    let fitter = SchemaCheck { unknown: Some(&Any) };
     fitter.object(message, &[MESSAGE, PLATFORMS], fitter.unknown)
 }
 
 /// Its errors start with the field's path, and quote no value.
-struct Fitter {
+struct SchemaCheck {
     /// What a field is that an [`Object`] does not have.
     unknown: Option<&'static Type>,
 }
 
-impl Fitter {
+impl SchemaCheck {
     fn object(
         &self,
         members: Map<String, Value>,

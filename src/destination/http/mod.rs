@@ -37,9 +37,9 @@ use super::{
     tls::{self, Tls},
     too_late,
 };
-use crate::problem::problem;
 use crate::{
     config::Dispatch,
+    problem::problem,
     row::{Cause, Failure, Fault, between},
 };
 

@@ -23,10 +23,10 @@ use self::{
     settings::{BATCH_BYTES, Settings},
 };
 use super::{Batches, Destination, KIND_HEADER, Request, in_time};
-use crate::problem::problem;
 use crate::{
     config,
     message::{Message, bad_message},
+    problem::problem,
     row::{Cause, Failure, Fault, Outcome},
 };
 

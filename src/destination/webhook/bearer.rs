@@ -7,8 +7,10 @@ use hyper::header::HeaderValue;
 use parking_lot::Mutex;
 use secrecy::ExposeSecret;
 
-use crate::config::{self, read_text};
-use crate::problem::problem;
+use crate::{
+    config::{self, read_text},
+    problem::problem,
+};
 
 pub struct BearerToken {
     authorization: Mutex<HeaderValue>,

@@ -2,8 +2,10 @@
 
 use hyper::header::{HeaderName, HeaderValue};
 
-use crate::destination::KIND_HEADER;
-use crate::problem::{Problem, problem};
+use crate::{
+    destination::KIND_HEADER,
+    problem::{Problem, problem},
+};
 
 pub const ID: &str = "webhook-id";
 pub const TIMESTAMP: &str = "webhook-timestamp";

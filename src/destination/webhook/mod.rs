@@ -19,10 +19,10 @@ use super::{
     http::{Http, Protocol, ReplyBody},
     tls::Tls,
 };
-use crate::problem::{Problem, problem};
 use crate::{
     config,
     message::{Headers, Message, bad_message, shortened},
+    problem::{Problem, problem},
     row::{Failure, Fault, Outcome},
 };
 

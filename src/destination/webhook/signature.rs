@@ -5,8 +5,7 @@ use aws_lc_rs::{digest, hmac};
 use base64::{Engine, prelude::BASE64_STANDARD};
 use secrecy::{ExposeSecret, SecretString};
 
-use crate::config;
-use crate::problem::problem;
+use crate::{config, problem::problem};
 
 /// The specification's least.
 const SHORTEST_SECRET: usize = 24;

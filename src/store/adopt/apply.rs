@@ -10,10 +10,10 @@ use parking_lot::Mutex;
 use super::{Adoption, administration, plan::MARKING};
 use crate::store::{
     Error, IdType, Result,
-    migrations::{BRIEF_LOCK_WAIT, patiently},
-    pool::Session,
-    schema::Schema,
+    admin::migrations::{BRIEF_LOCK_WAIT, retry_while_locked},
+    connection::pool::Session,
     sql::{id_literal, identifier},
+    table::schema::Schema,
 };
 
 /// The rows that one transaction of the backfill looks at.
@@ -54,7 +54,7 @@ impl Adoption {
             }
             Ok(())
         };
-        patiently(table, run).await.map_err(|error: Error| {
+        retry_while_locked(table, run).await.map_err(|error: Error| {
             error.explain(
                 format!("cannot adopt `{table}`"),
                 "it needs SELECT, UPDATE, ALTER and INDEX, and is safe to run again",

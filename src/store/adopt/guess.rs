@@ -5,8 +5,8 @@
 use crate::{
     config::OnSent,
     store::{
-        schema::{Column, Schema},
         sql::literal,
+        table::schema::{Column, Schema},
     },
 };
 

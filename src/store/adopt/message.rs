@@ -2,8 +2,8 @@
 
 use super::{Adoption, Mapping};
 use crate::store::{
-    schema::Column,
     sql::{identifier, literal},
+    table::schema::Column,
 };
 
 impl Adoption {

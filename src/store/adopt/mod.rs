@@ -17,13 +17,14 @@ pub use self::apply::Progress;
 use self::guess::Guesser;
 use super::{
     Error, IdType, KEEP_THE_ROWS, Pool, Result,
-    pool::Session,
-    requirements::engine_problem,
-    schema::{Column, Schema},
+    connection::pool::Session,
     sql::identifier,
+    table::{
+        requirements::engine_problem,
+        schema::{Column, Schema},
+    },
 };
-use crate::config::OnSent;
-use crate::problem::problem;
+use crate::{config::OnSent, problem::problem};
 
 /// As a flag's value: the table has no such thing.
 pub const NONE: &str = "none";

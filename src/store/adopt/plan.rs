@@ -8,8 +8,8 @@ use super::{Adoption, Order};
 use crate::{
     config::Columns,
     store::{
-        schema::{Column, Schema},
         sql::identifier,
+        table::schema::{Column, Schema},
     },
 };
 

@@ -1,15 +1,15 @@
 //! Counts a table's rows, and tries the user's SQL on it. Nothing here changes the table.
 
 use super::{Counts, Mapping, plan};
-use crate::problem::problem;
 use crate::{
     config::OnSent,
+    problem::problem,
     store::{
         Error, Result,
         checkup::is_denial,
-        pool::Session,
-        schema::{Column, Schema},
+        connection::pool::Session,
         sql::{Cells, identifier},
+        table::schema::{Column, Schema},
     },
 };
 

@@ -5,7 +5,7 @@ use std::{sync::Arc, time::Duration};
 use futures_util::StreamExt;
 use mysql_async::binlog::events::{EventData, RowsEventData};
 
-use crate::store::{IdLayout, IdType, InsertedIds, Pool, Result, binlog::stream_request, schema::Column};
+use crate::store::{IdLayout, IdType, InsertedIds, Pool, Result, binlog::stream_request, table::schema::Column};
 
 const LONGEST_SEARCH: Duration = Duration::from_secs(3);
 const FIRST_EVENT: u64 = 4;

@@ -10,4 +10,4 @@ pub use self::{
     overdue::Count,
     server::{Server, Tls},
 };
-pub use super::replica::Role;
+pub use super::connection::replica::Role;

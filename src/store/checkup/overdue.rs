@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use crate::{
     row::{Row, RowState, Status, Time},
-    store::{COUNT_LIMIT, Result, Store, Walk, sql::id_list, table::Table},
+    store::{COUNT_LIMIT, Result, RowScan, Store, sql::id_list, table::Table},
 };
 
 #[derive(Clone, Copy, Default)]
@@ -54,29 +54,29 @@ impl Store {
         let condition = format!("{} AND NOT ({})", table.expired_by(time, Some(ttl)), table.expired_by(time, longest));
         let sql =
             format!("SELECT id FROM {} WHERE matches LIMIT {limit}", table.first_rows(&table.pending(), &condition));
-        let found = self.pool.session().await?.patient().rows(&sql).await?;
+        let found = self.pool.session().await?.with_long_timeout().rows(&sql).await?;
         let ids = found.into_iter().map(|mut cells| table.read_id(&mut cells)).collect::<Result<Vec<_>>>()?;
         self.read_rows(&format!("{} WHERE {} IN ({})", table.by_id(), table.id, id_list(&ids))).await
     }
 
-    /// The rows of a purge's walk, which were all created more than `kept_for` ago.
-    pub async fn count_past_retention(&self, walk: &Walk, kept_for: Duration) -> Result<Count> {
+    /// The rows of a purge's scan, which were all created more than `kept_for` ago.
+    pub async fn count_past_retention(&self, scan: &RowScan, kept_for: Duration) -> Result<Count> {
         let table = self.table();
         let old = format!("{} < {}", table.created_at, table.created_at.literal(self.now() - kept_for));
         // Only conditions that the index serves, or the limit would not bound what is read.
         let source = match &table.purge_index {
             Some(index) if table.purge_index_has_status => {
-                format!("{} FORCE INDEX ({index}) WHERE {} AND {old}", table.name, table.is(walk.status))
+                format!("{} FORCE INDEX ({index}) WHERE {} AND {old}", table.name, table.is(scan.status))
             }
-            Some(index) if walk.status == Status::Sent => format!("{} FORCE INDEX ({index}) WHERE {old}", table.name),
-            _ => format!("{} WHERE {}", table.by_due_time(), table.is(walk.status)),
+            Some(index) if scan.status == Status::Sent => format!("{} FORCE INDEX ({index}) WHERE {old}", table.name),
+            _ => format!("{} WHERE {}", table.by_due_time(), table.is(scan.status)),
         };
-        self.count_among(&source, &walk.condition).await
+        self.count_among(&source, &scan.condition).await
     }
 
     async fn count_among(&self, source: &str, condition: &str) -> Result<Count> {
         let sql = format!("SELECT SUM(matches), COUNT(*) FROM {}", self.table().first_rows(source, condition));
-        let mut cells = self.pool.session().await?.patient().row(&sql).await?;
+        let mut cells = self.pool.session().await?.with_long_timeout().row(&sql).await?;
         Ok(Count { rows: cells.number().unwrap_or(0), is_partial: cells.number() == Some(COUNT_LIMIT) })
     }
 }

@@ -5,7 +5,11 @@ use std::{sync::Arc, time::Duration};
 use futures_util::StreamExt;
 
 use super::Account;
-use crate::store::{Error, Pool, Result, binlog::stream_request, replica::Role, tls::is_loopback};
+use crate::store::{
+    Error, Pool, Result,
+    binlog::stream_request,
+    connection::{replica::Role, tls::is_loopback},
+};
 
 const FIRST_EVENT_TIMEOUT: Duration = Duration::from_secs(5);
 

@@ -37,15 +37,15 @@ mutate() {
     printf '%s\n' "$source" >"$file"
 }
 
-mutate "the settle's condition" src/store/settle.rs \
+mutate "the settle's condition" src/store/delivery/settle.rs \
     'if table.has_lease_of(row, claimed)' 'if table.has_lease_of(row, claimed) || true' \
     pushes_survive_a_round_of_faults 'a row was changed after it had ended|a stale result overwrote a newer state'
 
-mutate "the claim's lock" src/store/claim.rs \
+mutate "the claim's lock" src/store/delivery/claim.rs \
     '{rows} FOR UPDATE SKIP LOCKED' '{rows}' \
     pushes_survive_a_round_of_faults "a row was claimed during another claim's lease"
 
-mutate "the check of the ordering key" src/store/runs.rs \
+mutate "the check of the ordering key" src/store/delivery/runs.rs \
     'partition(|row| row.ordering_key.is_some())' 'partition(|_| false)' \
     order_per_key_survives_a_round_of_faults 'a request came after that of a higher id'
 

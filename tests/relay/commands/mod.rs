@@ -1,8 +1,8 @@
 //! The operator's commands.
 
 pub mod doctor;
+mod editing;
 mod init;
-mod mending;
 mod preview;
 mod reading;
 mod runbook;

@@ -1,0 +1,4 @@
+//! The relay's tables beside the outbox.
+
+pub mod history;
+pub mod receipts;
