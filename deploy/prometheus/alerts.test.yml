@@ -817,14 +817,14 @@ tests:
         exp_samples:
           - {labels: '{alertname="OutboxRelayCrashLooping", severity="page"}', value: 1}
 
-  - name: locked rows page while others are sent, but not the rows of a destination that was paused on purpose
+  - name: locked rows page while others are sent and another destination is paused, but not once they are being worked off
     interval: 1m
     input_series:
       - *running
       - series: outbox_relay_dispatch_total{job="outbox-relay", instance="a", destination="fcm", outcome="sent"}
         values: 0+100x60
       - series: outbox_relay_overdue_seconds{job="outbox-relay", instance="a"}
-        values: 0x9 60+60x50
+        values: 0x9 60+60x15 900-30x30
       - series: outbox_relay_database_up{job="outbox-relay", instance="a"}
         values: 1x240
       - series: outbox_relay_destination_paused_by_config{job="outbox-relay", instance="a", destination="partner"}
@@ -834,7 +834,10 @@ tests:
         eval_time: 15m
         exp_samples:
           - {labels: '{alertname="OutboxRelayStalled", severity="page"}', value: 1}
-      - {expr: *firing, eval_time: 25m, exp_samples: []}
+      - expr: *firing
+        eval_time: 25m
+        exp_samples:
+          - {labels: '{alertname="OutboxRelayStalled", severity="page"}', value: 1}
       - expr: *firing
         eval_time: 35m
         exp_samples:

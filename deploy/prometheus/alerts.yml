@@ -134,14 +134,14 @@ groups:
       - alert: OutboxRelayStalled
         expr: |
           (
-            max by (job) (outbox_relay_overdue_seconds) > 120
+            max by (job) (outbox_relay_overdue_seconds > 120 and deriv(outbox_relay_overdue_seconds[3m]) > 0)
             or max by (job) (outbox_relay_pending_rows) > 0
             and sum by (job) (instance:outbox_relay_dispatch:increase10m) == 0
             unless max by (job) (outbox_relay_slow_lane_rows + outbox_relay_held_rows) > 0
+            unless on (job) min by (job, destination) (outbox_relay_destination_paused) == 1
+            unless on (job) outbox_relay_destination_paused_by_config == 1
           )
           and max by (job) (outbox_relay_database_up) == 1
-          unless on (job) min by (job, destination) (outbox_relay_destination_paused) == 1
-          unless on (job) outbox_relay_destination_paused_by_config == 1
         for: 3m
         labels: {severity: page}
         annotations:

@@ -5,7 +5,7 @@ use std::num::NonZeroUsize;
 use anyhow::ensure;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 
-use super::{name_and_value, open_table, row_view::clock, when::When};
+use super::{name_and_value, open_table, output::remark, row_view::clock, when::When};
 use crate::{
     config::Config,
     row::{Cause, Status},
@@ -96,6 +96,10 @@ fn destination(name: &str, config: &Config) -> anyhow::Result<DestinationFilter>
         "--destination: every row goes to {}; name that one, or leave the filter out",
         config.default_destination().unwrap_or_default()
     );
+    let configured = config.destination_names();
+    if !configured.iter().any(|other| other.eq_ignore_ascii_case(name)) {
+        remark(&format!("note: no destination {name:?} is configured; there are: {}", configured.join(", ")));
+    }
     Ok(DestinationFilter { name: name.to_owned(), is_default })
 }
 

@@ -72,7 +72,7 @@ struct Tally {
 
 pub async fn run(config: &Config, args: Args) -> anyhow::Result<Exit> {
     let store = open_table(config, Access::Read).await?;
-    let backlog = store.backlog().await?;
+    let backlog = store.backlog(&[]).await?;
     let mut capped = Vec::new();
     let mut count = async |status: Status| {
         let count = store.count(status).await?;

@@ -140,7 +140,7 @@ impl Attempt<'_> {
     fn start(&self, policy: &Policy, permit: &Permits, expiry: Time, now: Instant) -> Result<policy::Request, Failure> {
         let context = &self.dispatcher.context;
         if context.stopping.is_cancelled() {
-            return Err(not_started("the relay was stopping"));
+            return Err(not_started("the relay was stopping or reloading"));
         }
         if !self.hold.protects_its_rows() {
             return Err(not_started("the claim's transaction was lost"));

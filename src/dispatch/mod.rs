@@ -57,7 +57,7 @@ use crate::{
     message::MessageBuilder,
     metrics::{DestinationMetrics, Metrics},
     policy::{FailurePolicy, Queue},
-    row::{CommitTime, Row, RowId, Time, between},
+    row::{CommitTime, Fault, Row, RowId, Time, between},
     store::{self, ClaimOutcome, Claimed, Cursor, Route, Store, Successor},
 };
 
@@ -107,6 +107,8 @@ pub struct Dispatcher {
     pub hints: Hints,
     /// By `dispatch.paused`. Then nothing is claimed for it.
     pub is_paused: bool,
+    /// Until the last reload.
+    was_paused: bool,
     pub destination: Arc<dyn Destination>,
     pub metrics: Arc<DestinationMetrics>,
     log_limit: LogLimit,
@@ -129,14 +131,21 @@ impl Dispatcher {
         name: String,
         destination: Arc<dyn Destination>,
         config: &Config,
+        before_reload: Option<&Self>,
     ) -> Arc<Self> {
         let (poll_trigger, metrics) = (Arc::<PollTrigger>::default(), context.metrics.destination(&name));
         let max_in_flight = config.dispatch.max_in_flight.get();
         let policy = FailurePolicy::new(max_in_flight, context.timeout, Instant::now());
         // Each has its own share, so that one which hangs cannot take the others'.
         let max_bytes = config.dispatch.max_bytes_in_flight.get() / config.destination_names().len();
+        let limiter = Limiter::new(&name, policy, poll_trigger.clone(), metrics.clone());
+        if let Some(failure) = before_reload.and_then(|earlier| earlier.limiter.outage()) {
+            // The reload may have fixed it, so the next probe comes at once, whatever wait was asked for.
+            limiter.checked(&Err(failure.blame(Fault::Destination).retry_after(None)));
+        }
         Arc::new(Self {
-            limiter: Limiter::new(&name, policy, poll_trigger.clone(), metrics.clone()),
+            limiter,
+            was_paused: before_reload.is_some_and(|earlier| earlier.is_paused),
             memory: MemoryBudget::new(max_bytes, max_in_flight),
             claim_sizer: ClaimSizer::new(
                 config.dispatch.hold.map_or(destination.default_hold(), |hold| *hold),
@@ -334,6 +343,8 @@ impl Dispatcher {
     fn why_untried(&self, expiry: Option<Time>, committed_at: Option<Time>) -> &'static str {
         if expiry <= committed_at {
             "it was past its TTL when it was committed"
+        } else if expiry <= Some(self.context.started_at) && self.was_paused {
+            "the destination was paused"
         } else if expiry <= Some(self.context.started_at) {
             "it was past its TTL when this relay started or reloaded"
         } else if self.limiter.outage().is_some() || self.limiter.next_probe().is_some() {

@@ -34,6 +34,9 @@ impl Dispatcher {
             Disposition::Sent => Level::INFO,
             // People uninstall apps every day.
             Disposition::Failed if has_dead_token || *cause == Some(Cause::NoToken) => Level::INFO,
+            Disposition::HandedBack if *cause == Some(Cause::NotStarted) && self.context.stopping.is_cancelled() => {
+                Level::INFO
+            }
             Disposition::Retry | Disposition::HandedBack => Level::WARN,
             Disposition::Failed | Disposition::Expired | Disposition::Held => Level::ERROR,
         };

@@ -79,7 +79,7 @@ impl Check {
 pub fn judge(snapshot: &Snapshot) -> HealthReport {
     let (state, history) = (&snapshot.state, snapshot.last(LONG_WINDOW));
     let mut checks = vec![relay(state), database(state), backlog(state, history)];
-    checks.extend((state.binlog != Binlog::Off).then(|| binlog(state, history)));
+    checks.extend((state.binlog != Binlog::Off && state.is_database_up()).then(|| binlog(state, history)));
     checks.extend(state.destinations.iter().map(|it| destination(it, state, history.of(&it.name))));
     HealthReport { level: checks.iter().map(|check| check.level).max().unwrap_or(Level::Ok), checks }
 }
@@ -124,11 +124,7 @@ fn binlog(state: &State, history: Period) -> Check {
     let (lag, missed) = (history.end().lag, history.binlog_missed_rows());
     if state.binlog == Binlog::Disconnected {
         let cause = "There is no stream. The poller finds new rows, a little later.";
-        check.add(
-            Alert::BinlogLost,
-            cause,
-            "If MySQL is up, run doctor: it checks the grants and the server's settings.",
-        );
+        check.add(Alert::BinlogLost, cause, "Run doctor: it checks the grants and the server's settings.");
     } else if lag > TOLERATED_LAG {
         let cause = format!("The stream is {} behind. The poller finds new rows meanwhile.", span(lag));
         check.add(Alert::BinlogLagging, cause, "Look for a bulk load on the server, and at this relay's CPU.");
@@ -162,23 +158,20 @@ fn backlog(state: &State, history: Period) -> Check {
             "`outbox-relay list --status pending` shows why. Fix that, or cancel them.",
         );
     }
-    // That destination's own problem tells why rows wait.
-    if state.destinations.iter().any(|destination| destination.is_paused || destination.outage.is_some()) {
-        return check;
-    }
-
+    // That destination's own problem then tells why rows wait.
+    let is_explained = state.destinations.iter().any(|it| it.is_paused || it.outage.is_some());
     let (recent, waiting) = (history.last(SHORT_WINDOW), backlog.pending.saturating_sub(backlog.slow_lane));
     let work_done =
         history.last(TOLERATED_WAIT).dispatches(&[Disposition::Sent, Disposition::Retry, Disposition::Failed]);
     let is_idle = history.length() >= SHORT_WINDOW && recent.dispatches(&Disposition::ALL) == 0;
-    if waiting > SMALL_BACKLOG.max(work_done) && backlog.oldest_age > TOLERATED_WAIT && work_done > 0 {
+    if !is_explained && waiting > SMALL_BACKLOG.max(work_done) && backlog.oldest_age > TOLERATED_WAIT && work_done > 0 {
         let cause = format!("{} wait, which is over two minutes of work for this relay.", rows(waiting));
         check.add(Alert::FallingBehind, cause, "The runbook shows how to find the limit.");
-    } else if backlog.overdue > TOLERATED_WAIT {
+    } else if backlog.overdue > TOLERATED_WAIT && state.is_overdue_growing {
         let cause = format!("A row has been due for {}, and no relay has taken it.", span(backlog.overdue));
-        let fix = "Unless the backlog is shrinking, an open transaction locks it. Find that in information_schema.innodb_trx.";
+        let fix = "Most likely an open transaction locks it. Find that in information_schema.innodb_trx.";
         check.add(Alert::Stalled, cause, fix);
-    } else if is_idle && backlog.oldest_age > SHORT_WINDOW && backlog.slow_lane + backlog.held == 0 {
+    } else if !is_explained && is_idle && backlog.oldest_age > SHORT_WINDOW && backlog.slow_lane + backlog.held == 0 {
         let cause = format!("A row has waited for {}, and this relay sends nothing.", span(backlog.oldest_age));
         check.add(Alert::Stalled, cause, "`outbox-relay list --status pending` shows when the rows are due.");
     }
@@ -201,7 +194,7 @@ fn destination(destination: &DestinationState, state: &State, history: Period) -
     if destination.is_paused {
         check.add(
             Alert::DestinationPaused,
-            "It is paused, so its rows wait.",
+            "It is paused, so its rows wait. Those with a TTL may expire meanwhile.",
             "Take it out of dispatch.paused, and reload.",
         );
     } else if let Some(failure) = &destination.outage {

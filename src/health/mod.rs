@@ -55,6 +55,8 @@ pub struct State {
     pub refusal: Option<(&'static str, store::Error)>,
     /// With the time of its count.
     pub backlog: Option<(Backlog, Instant)>,
+    /// Between the last two counts. It falls while a backlog is being worked off.
+    pub is_overdue_growing: bool,
     pub binlog: Binlog,
     pub destinations: Vec<DestinationState>,
     pub reload_error: Option<String>,
@@ -152,7 +154,9 @@ impl Health {
         metrics.scheduled_rows.set(backlog.scheduled as i64);
         metrics.slow_lane_rows.set(backlog.slow_lane as i64);
         metrics.held_rows.set(backlog.held as i64);
-        self.state.lock().backlog = Some((backlog, Instant::now()));
+        let mut state = self.state.lock();
+        let earlier = state.backlog.replace((backlog, Instant::now()));
+        state.is_overdue_growing = earlier.is_some_and(|(it, _)| !it.overdue.is_zero() && it.overdue < backlog.overdue);
     }
 
     pub fn set_reload_error(&self, error: Option<String>) {

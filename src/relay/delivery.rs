@@ -87,7 +87,10 @@ impl Delivery {
         });
         let (mut dispatchers, mut pollers) = (Vec::new(), Vec::new());
         for (index, (name, destination)) in outputs.destinations.into_iter().enumerate() {
-            let dispatcher = Dispatcher::new(context.clone(), index, name, destination, &config);
+            let before_reload =
+                earlier.and_then(|earlier| earlier.router.dispatchers.iter().find(|it| it.name == name));
+            let dispatcher =
+                Dispatcher::new(context.clone(), index, name, destination, &config, before_reload.map(Arc::as_ref));
             let mut poller = Poller::new(dispatcher.clone(), *config.poller.interval);
             // Rows that this poll does not see are known to be new. A failure shows again in the next.
             let _ = poller.poll().await;

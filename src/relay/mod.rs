@@ -75,13 +75,7 @@ struct ConfigFile<'a> {
 
 impl ConfigFile<'_> {
     fn read_again(&self) -> anyhow::Result<Setup> {
-        let config = Config::load(self.path)?;
-        // The results that wait to be written are that table's.
-        ensure!(
-            config.outbox.table == self.at_start.outbox.table,
-            "outbox.table cannot change without a restart; restart, or change it back"
-        );
-        Setup::new(config)
+        Setup::new(Config::load(self.path)?)
     }
 
     /// Does what is left to do once a configuration is in use, or has been refused.
@@ -132,8 +126,15 @@ impl Relay {
                 store = setup.wait_for_store(health) => break Arc::new(store?),
                 _ = hangups.recv() => {}
             }
-            let result = file.read_again().map(|new| setup = new);
-            file.conclude_reload(result.map(|()| setup.config.clone()), health);
+            let replace = async {
+                let new = file.read_again()?;
+                match new.open_store().await {
+                    Err(error) if !error.is_temporary() => return Err(error.into()),
+                    _ => setup = new,
+                }
+                Ok(setup.config.clone())
+            };
+            file.conclude_reload(replace.await, health);
         };
         let (results, queued_results) = mpsc::channel(QUEUED_RESULTS);
         let shared = Shared { health: health.clone(), results, attempts: AttemptTasks::default() };
@@ -165,6 +166,12 @@ impl Relay {
 
     async fn reload(&mut self, file: &ConfigFile<'_>) -> anyhow::Result<()> {
         let setup = file.read_again()?;
+        // The results that are still to be written are that table's.
+        let table = self.store.borrow().table_name();
+        ensure!(
+            setup.table_name() == table,
+            "outbox.table and the database in database.url cannot change without a restart; restart, or go back to {table}"
+        );
         let mut store = setup.open_store().await?;
         store.succeed(&self.store.borrow());
         let (store, config) = (Arc::new(store), setup.config.clone());

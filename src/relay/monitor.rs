@@ -2,7 +2,12 @@
 
 use std::{sync::Arc, time::Duration};
 
-use crate::{dispatch::Context, health::Health, intake::Router, store::Store};
+use crate::{
+    dispatch::Context,
+    health::Health,
+    intake::Router,
+    store::{DestinationFilter, Store},
+};
 
 const PING_INTERVAL: Duration = Duration::from_secs(1);
 const ADDRESS_INTERVAL: Duration = Duration::from_secs(2);
@@ -53,8 +58,15 @@ pub async fn watch_backlog(router: Arc<Router>, health: Arc<Health>) {
     loop {
         let mut interval = BACKLOG_INTERVAL;
         is_zone_cleared |= store.take_zone_cleared();
+        let halted = router.dispatchers.iter().filter(|it| it.is_paused || it.limiter.outage().is_some());
+        let halted: Vec<_> = halted
+            .map(|it| DestinationFilter {
+                name: it.name.clone(),
+                is_default: it.index == router.context.routing.default,
+            })
+            .collect();
         // On an error the gauges keep their values, and `database_up` or the poller tells why.
-        if let Ok(Ok(backlog)) = tokio::time::timeout(LONGEST_BACKLOG_INTERVAL, store.backlog()).await {
+        if let Ok(Ok(backlog)) = tokio::time::timeout(LONGEST_BACKLOG_INTERVAL, store.backlog(&halted)).await {
             health.set_backlog(backlog);
             let rows = (backlog.pending + backlog.scheduled) as f64;
             interval = BACKLOG_INTERVAL_PER_ROW.mul_f64(rows).clamp(BACKLOG_INTERVAL, LONGEST_BACKLOG_INTERVAL);

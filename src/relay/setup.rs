@@ -25,6 +25,10 @@ impl Setup {
         Ok(Self { pool: Pool::configure(&config, Access::Write)?, outputs: Outputs::new(&config)?, config })
     }
 
+    pub fn table_name(&self) -> String {
+        self.pool.qualify(&self.config.outbox.table)
+    }
+
     /// Has MySQL check all that the relay will ask of it.
     pub async fn open_store(&self) -> store::Result<Store> {
         let store = Store::open(self.pool.clone(), &self.config).await?;

@@ -41,7 +41,7 @@ causes! {
     RateLimited = "RATE_LIMITED",
     /// The destination answered 500.
     Internal = "INTERNAL",
-    /// The destination answered another 5xx.
+    /// The destination says that it cannot take messages now.
     Unavailable = "UNAVAILABLE",
     /// No reply came within dispatch.timeout.
     Timeout = "TIMEOUT",
@@ -51,7 +51,7 @@ causes! {
     Credentials = "CREDENTIALS",
     /// The URL or the project does not exist, or redirects.
     WrongUrl = "WRONG_URL",
-    /// The destination answered another 4xx, or the broker refused the message.
+    /// The destination refused the message.
     Rejected = "REJECTED",
     /// The recipient's token is NULL or empty.
     NoToken = "NO_TOKEN",

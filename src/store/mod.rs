@@ -158,9 +158,8 @@ impl Store {
         }
     }
 
-    /// As in `shop.outbox`.
     pub fn table_name(&self) -> String {
-        format!("{}.{}", self.pool.address.database(), self.outbox.table)
+        self.pool.qualify(&self.outbox.table)
     }
 
     pub fn now(&self) -> Time {

@@ -144,3 +144,19 @@ async fn a_read_only_server_a_wrong_password_and_a_refused_poll_are_each_called_
     shows("the password is wrong").await;
     assert!(!relay.get("/").await.1.contains(Database::PASSWORD));
 }
+
+#[tokio::test]
+async fn a_paused_destination_makes_no_row_overdue_and_hides_no_other_that_is() {
+    let outbox = Outbox::new().await;
+    let command = with_webhook(outbox.relay(), "partner", &outbox.hook.url()).set("dispatch.paused", r#"["partner"]"#);
+    let due = |minutes: u32| {
+        format!("payload = '', created_at = NOW() - INTERVAL {minutes} MINUTE, next_retry_at = created_at")
+    };
+    outbox.insert(&format!("{}, destination = 'partner'", due(30))).await;
+    let id = outbox.insert(&due(10)).await;
+    let _lock = locking(&outbox.db, &format!("outbox WHERE id = {id}")).await;
+
+    let relay = command.start().await;
+
+    assert!(relay.wait_for_problem("Backlog", "Stalled").await.contains("due for 10m"));
+}

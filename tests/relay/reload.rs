@@ -8,6 +8,7 @@ use testkit::{Database, FakeWebhook, Gate, Proxy, Push, RelayCommand, Reply, Res
 use crate::{
     commands::doctor::doctor,
     outbox::{Outbox, SECRET, body, refusal, shipped},
+    probes::wait_for_polls,
     support::{relay, stack},
 };
 
@@ -139,7 +140,7 @@ async fn a_bad_file_is_refused_with_its_cause_and_the_relay_goes_on_as_it_was() 
         ("message.load = 'SELECT id FROM outbox WHERE id IN (:ids)'", "selects no `payload`"),
         ("message.templates = 'absent.toml'", "cannot read"),
         ("history = {}", "outbox-relay migrate"),
-        ("outbox.table = 'another'", "outbox.table cannot change without a restart"),
+        ("outbox.table = 'another'", "cannot change without a restart"),
     ] {
         setting.write(more);
         let ending = relay.reload().await;
@@ -160,16 +161,40 @@ async fn a_bad_file_is_refused_with_its_cause_and_the_relay_goes_on_as_it_was() 
 }
 
 #[tokio::test]
-async fn a_reload_mends_the_address_that_a_start_is_waiting_for() {
+async fn a_reload_changes_the_address_that_a_start_waits_for_but_not_the_database_that_is_in_use() {
     let (setting, nowhere) = (Setting::new("").await, ReservedPort::find());
     let url = setting.outbox.write_file("url", &setting.outbox.db.url_via(nowhere.address()));
     let relay = setting.command.clone().unset("database.url").set("database.url_file", url.display()).spawn(&["run"]);
     relay.wait_for_log("waiting for MySQL").await;
 
+    setting.outbox.write_file("url", &setting.outbox.db.url().replace(Database::PASSWORD, "wrong"));
+    assert!(relay.reload().await.contains("was refused"));
     setting.outbox.write_file("url", &setting.outbox.db.url());
     relay.reload().await;
-
     relay.wait_until_ready().await;
+
+    setting.outbox.write_file("url", &Outbox::new().await.db.url());
+    assert!(relay.reload().await.contains("cannot change without a restart"));
+}
+
+#[tokio::test]
+async fn a_destination_that_is_down_still_gets_only_probes_after_a_reload() {
+    let setting = Setting::new("").await;
+    let Setting { outbox, command } = &setting;
+    outbox.hook.always(Reply::status(503));
+    outbox.insert_many(1500, "payload", "n").await;
+    let relay = command.clone().set("log.level", "debug").start().await;
+    relay.wait_for_problem("default", "DestinationDown").await;
+    relay.wait_for_metric("in_flight_requests", &[], 0.0).await;
+    let before = outbox.hook.requests().len();
+
+    relay.reload().await;
+
+    assert_eq!(relay.status().await["level"], "failing");
+    wait_for_polls(&relay, 3).await;
+    assert!(outbox.hook.requests().len() - before < 50);
+    outbox.hook.always(Reply::ok());
+    outbox.wait_for_count("status = 'SENT'", 1500).await;
 }
 
 #[tokio::test]
@@ -194,8 +219,10 @@ async fn a_paused_destination_gets_nothing_and_its_rows_keep_their_retries_and_t
     doctor(command).await.finds("warning", "destination partner", "paused");
     assert_eq!((partner.requests().len(), outbox.count("status = 'PENDING' AND retry_count = 0").await), (0, 5001));
 
+    let expiring = outbox.insert("payload = '0', destination = 'partner', expires_at = NOW(6)").await;
     write("");
     relay.reload().await;
+    assert!(outbox.wait_for_status(expiring, "EXPIRED").await.last_error.ends_with("the destination was paused"));
     outbox.wait_for_count("status = 'SENT' AND retry_count = 0", 5002).await;
     let keyed = partner.requests().into_iter().map(|request| body(&request).parse::<usize>().unwrap());
     assert_eq!(keyed.filter(|number| *number < 50).collect::<Vec<_>>(), Vec::from_iter(0..50));

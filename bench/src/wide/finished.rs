@@ -2,14 +2,26 @@
 
 use std::time::Instant;
 
-use super::{BOTH_TABLES, Bench, subcommand::time};
+use super::{
+    BOTH_TABLES, Bench,
+    subcommand::{time, time_search},
+};
 use crate::{
     figures::{Case, Figures, Metric, milliseconds, percentile},
-    stage::{FAILED_EVERY, Ids, Shape, Stage},
+    stage::{FAILED_EVERY, Ids, Setup, Shape, Stage},
 };
 
 pub(super) const SMALL_TABLE: u64 = 10_000;
 const SCRAPES: usize = 21;
+/// One row in 5,000 is for recipient 42, and none for 0.
+const SEARCHES: [&str; 6] = [
+    "list --since 49h --until 48h",
+    "list --match COLUMN=42 --since 49h --until 48h",
+    "list --match COLUMN=42",
+    "list --match COLUMN=0",
+    "list --status failed --ended-since 2h",
+    "list --status failed --match COLUMN=42",
+];
 
 pub(super) async fn small_and_large(bench: &Bench<'_>) -> Vec<Case> {
     let large = bench.options.finished_rows.unwrap_or(bench.scaled(10_000_000));
@@ -29,6 +41,12 @@ pub(super) async fn small_and_large(bench: &Bench<'_>) -> Vec<Case> {
             scrapes.push(milliseconds(started.elapsed()));
         }
         add("scrape", [(Metric::ElapsedMs, percentile(&scrapes, 50))].into());
+        let column =
+            if matches!(setup, Setup::OwnTableToWebhook | Setup::OwnTableToFcm) { "recipient" } else { "member_id" };
+        for search in SEARCHES.map(|search| search.replace("COLUMN", column)) {
+            add(&search, time_search(&stage, &search.split(' ').collect::<Vec<_>>()).await);
+        }
+        add("show", time(&stage, &["show", &(finished.end - 1).to_string()]).await);
         for (name, figures) in operate(&stage, finished).await {
             add(&name, figures);
         }

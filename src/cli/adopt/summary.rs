@@ -8,8 +8,8 @@ use crate::{
     words::rows,
 };
 
-pub const STOP_THE_OLD_SENDER: &str =
-    "Stop the table's old sender first. The relay sends every new row, so a row that both of them see goes twice.";
+pub const STOP_THE_OLD_SENDER: &str = "Stop the table's old sender first. The relay sends every new row, so a row that both of them see goes twice. \
+     Only Debezium should run on for now: docs/kafka.md has the steps.";
 
 pub fn findings(adoption: &Adoption, name: &str, flags: &Flags) -> String {
     let Adoption { mapping, counts, .. } = adoption;

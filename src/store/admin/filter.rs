@@ -78,7 +78,7 @@ impl Table {
     }
 
     /// As the routing reads the column.
-    fn goes_to(&self, DestinationFilter { name, is_default }: &DestinationFilter) -> String {
+    pub fn goes_to(&self, DestinationFilter { name, is_default }: &DestinationFilter) -> String {
         let column = self.destination.as_ref().map_or("NULL", |destination| &destination.column);
         let named = format!("LOWER(RTRIM(IFNULL({column}, '')))");
         format!("({named} = {} OR ({is_default} AND {named} = ''))", literal(name.to_ascii_lowercase()))

@@ -203,6 +203,11 @@ impl Pool {
         if self.state.lock().is_table_read_only { Err(Error::ReadOnly) } else { Ok(()) }
     }
 
+    /// As in `shop.outbox`.
+    pub fn qualify(&self, table: &str) -> String {
+        format!("{}.{table}", self.address.database())
+    }
+
     /// The database's clock, as last read.
     pub fn now(&self) -> Time {
         self.clock.now()

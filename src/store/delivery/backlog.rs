@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use crate::{
     row::{RowState, Status, between},
-    store::{Result, Store, sql::time_literal},
+    store::{DestinationFilter, Result, Store, sql::time_literal},
 };
 
 #[derive(Debug, Clone, Copy, Default)]
@@ -20,11 +20,13 @@ pub struct Backlog {
 }
 
 impl Store {
-    pub async fn backlog(&self) -> Result<Backlog> {
+    /// The rows of `halted` destinations have a reason to wait, so they are not overdue.
+    pub async fn backlog(&self, halted: &[DestinationFilter]) -> Result<Backlog> {
         let (table, now) = (self.table(), self.now());
         let pending = format!("FROM {} WHERE {}", table.by_due_time(), table.is(Status::Pending));
         let (created_at, next) = (&table.created_at, &table.next_retry_at);
         let is_held = table.is_in(RowState::Held);
+        let may_wait = halted.iter().fold(is_held.clone(), |any, it| format!("{any} OR {}", table.goes_to(it)));
         let (waits, start) = match &table.deliver_at {
             Some(at) => (format!("IFNULL({at} > {}, FALSE)", time_literal(at.latest_wall(now))), at.name.as_str()),
             None => ("FALSE".to_owned(), "NULL"),
@@ -33,7 +35,7 @@ impl Store {
             "SELECT SUM(NOT {waits}), SUM({waits}), SUM({}), SUM({is_held}), \
                     MIN(IF({start} IS NULL OR {start} < {created_at}, {created_at}, NULL)), \
                     MIN(IF({start} >= {created_at}, {start}, NULL)), \
-                    MIN(IF({is_held}, NULL, IFNULL(GREATEST({next}, {created_at}), {created_at}))) {pending}",
+                    MIN(IF({may_wait}, NULL, IFNULL(GREATEST({next}, {created_at}), {created_at}))) {pending}",
             table.is_in(RowState::SlowLane),
         );
         let mut cells = self.pool.session().await?.with_long_timeout().row(&sql).await?;

@@ -53,6 +53,7 @@ async fn a_destination_has_the_rows_that_name_it_and_the_default_also_those_that
     for (name, count) in [("default", 2), ("partner", 2), ("gone", 1)] {
         let cancelled = run(&command, &format!("cancel --destination {name} --yes --json")).await.expect_success();
         assert_eq!(cancelled.json()["changed"], count, "{name}");
+        assert_eq!(cancelled.stderr.contains("there are: default, partner"), name == "gone");
     }
     assert_refused(&run(&stack().await.relay(), "list --destination partner").await, 1, "every row goes to fcm");
 }
