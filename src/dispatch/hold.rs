@@ -25,6 +25,8 @@ use crate::{
 const MOST_OPEN: usize = 3;
 /// A transaction takes further claims for this long. Each commit costs MySQL as much as many rows.
 const GATHER: Duration = Duration::from_millis(10);
+/// So many runs need most of a hold on a busy server, so their claim would rather wait for a new transaction.
+const LARGE_CLAIM: usize = 32;
 /// The server ends a silent session after 5 s, as when the relay was frozen, and its locks are then gone.
 const LOCKS_LAST: Duration = Duration::from_secs(3);
 
@@ -105,13 +107,19 @@ impl Holds {
 
 impl Context {
     /// An open transaction, or a new one that commits after `limit` at the latest.
-    pub(super) async fn join_hold(self: &Arc<Self>, limit: Duration) -> store::Result<(Arc<Hold>, TransactionGuard)> {
+    pub(super) async fn join_hold(
+        self: &Arc<Self>,
+        limit: Duration,
+        runs: usize,
+    ) -> store::Result<(Arc<Hold>, TransactionGuard)> {
         let Holds { slots, newest, .. } = &self.holds;
-        let longest_age = if slots.available_permits() > 0 { GATHER.min(limit / 2) } else { limit / 2 };
+        let gather = GATHER.min(limit / 2);
+        let latest_start = if runs >= LARGE_CLAIM { gather } else { limit / 2 };
+        let longest_age = if slots.available_permits() > 0 { gather } else { latest_start };
         let shared = newest.lock().clone().filter(|hold| hold.began.elapsed() < longest_age);
         if let Some(hold) = shared
             && let Ok(guard) = OwnedMutexGuard::try_map(hold.transaction.clone().lock_owned().await, Option::as_mut)
-            && hold.began.elapsed() < limit / 2
+            && hold.began.elapsed() < latest_start
             && hold.protects_its_rows()
         {
             return Ok((hold, guard));

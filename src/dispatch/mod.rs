@@ -278,7 +278,7 @@ impl Dispatcher {
         // A probe's claim locks a whole page of rows.
         let limit = if commits_first || permits.is_for_probing() { Duration::ZERO } else { self.claim_sizer.hold() };
         let mut locked_rows = if limit.is_zero() { None } else { self.claim_sizer.reserve(permits.count()).await };
-        let (hold, mut guard) = context.join_hold(limit).await?;
+        let (hold, mut guard) = context.join_hold(limit, permits.count()).await?;
 
         let commit_time = |id: &RowId| commits.get(id).copied().map_or(commit_time, CommitTime::CommittedAt);
         let why_untried = |row: &Row| {

@@ -17,6 +17,9 @@ const UNORDERED: &str = "no keys";
 const ORDERED: [(&str, u64); 2] = [("a key for each row", 1), ("30 rows a key", 30)];
 const HOT_KEY: &str = "one key";
 const PLAIN_LOOP: &str = "a plain loop";
+/// A name, the time to answer, and the rows to send.
+const HOT_KEY_RECEIVERS: [(&str, Duration, u64); 2] =
+    [("instant replies", Duration::ZERO, 10_000), ("1 ms replies", Duration::from_millis(1), 2000)];
 
 pub(super) async fn many_keys(bench: &Bench<'_>) -> Vec<Case> {
     let stage = bench.warm_stage(Setup::OwnTableToWebhook).await;
@@ -37,20 +40,28 @@ pub(super) fn judge_many_keys(cases: &[Case]) -> Vec<Verdict> {
 }
 
 pub(super) async fn hot_key(bench: &Bench<'_>) -> Vec<Case> {
-    let (stage, rows) = (bench.warm_stage(Setup::OwnTableToWebhook).await, bench.scaled(10_000));
-    stage.receiver.set_reply_time(Duration::ZERO);
-    let figures = stage.drain_in_order(rows, 1).await;
+    let (stage, mut cases) = (bench.warm_stage(Setup::OwnTableToWebhook).await, Vec::new());
+    for (receiver, reply_time, rows) in HOT_KEY_RECEIVERS {
+        stage.receiver.set_reply_time(reply_time);
+        let rows = bench.scaled(rows);
+        cases.push(Case::new(format!("{HOT_KEY}, {receiver}"), [stage.drain_in_order(rows, 1).await]));
+        cases.push(Case::new(format!("{PLAIN_LOOP}, {receiver}"), [post_one_by_one(rows, reply_time).await]));
+    }
     stage.finish().await;
-    vec![Case::new(HOT_KEY, [figures]), Case::new(PLAIN_LOOP, [post_one_by_one(rows).await])]
+    cases
 }
 
 pub(super) fn judge_hot_key(cases: &[Case]) -> Vec<Verdict> {
-    Vec::from_iter(judge(cases, Metric::RowsPerSecond, HOT_KEY, PLAIN_LOOP, Bound::AtLeast(0.5)))
+    let rate = |(receiver, _, _)| {
+        let [key, plain] = [HOT_KEY, PLAIN_LOOP].map(|sender| format!("{sender}, {receiver}"));
+        judge(cases, Metric::RowsPerSecond, &key, &plain, Bound::AtLeast(0.5))
+    };
+    HOT_KEY_RECEIVERS.into_iter().filter_map(rate).collect()
 }
 
 /// The most that one key could reach: payloads like the table's, on one connection, with no database.
-async fn post_one_by_one(rows: u64) -> Figures {
-    let (receiver, client) = (Receiver::webhook(Duration::ZERO), http_client());
+async fn post_one_by_one(rows: u64, reply_time: Duration) -> Figures {
+    let (receiver, client) = (Receiver::webhook(reply_time), http_client());
     let (url, ids) = (receiver.server().url(), Vec::from_iter(1..=rows));
     let started = Instant::now();
     for id in &ids {
