@@ -1,14 +1,18 @@
-//! A rolling upgrade: the released relay and this one share a table. `.ci/run` builds the released one.
+//! An upgrade: this relay takes over the released one's files and tables, or shares a table with it. `.ci/run` builds the released one.
 
-use std::{collections::HashMap, path::PathBuf, time::Duration};
+use std::{
+    collections::HashMap,
+    path::{Path, PathBuf},
+    time::Duration,
+};
 
 use futures_util::future::join_all;
-use testkit::{FakeFcm, FakeWebhook, Push, RelayCommand, Reply, eventually, rental_config};
+use testkit::{FakeFcm, FakeWebhook, Mysql, Push, RelayCommand, Reply, eventually, rental_config, scratch_dir};
 
 use crate::{
-    outbox::{Outbox, shipped, with_webhook},
+    outbox::{Outbox, money_for, shipped, with_webhook},
     probes::{assert_no_retry_spent, due_push},
-    support::stack,
+    support::{relay, stack},
 };
 
 const WRITERS: usize = 4;
@@ -21,6 +25,13 @@ const FEWEST_EACH: usize = 500;
 fn released_relay() -> RelayCommand {
     let binary = std::env::var_os("OUTBOX_TEST_RELEASED").expect("OUTBOX_TEST_RELEASED names the released binary");
     RelayCommand::new(PathBuf::from(binary))
+}
+
+/// The config that the released `init` writes into `folder`.
+async fn released_config(preset: &str, folder: &Path) -> PathBuf {
+    let file = folder.join("relay.toml");
+    released_relay().config(&file).output(&["init", "--preset", preset]).await.expect_success();
+    file
 }
 
 fn is_fair(counts: [usize; 2]) -> bool {
@@ -109,4 +120,69 @@ async fn the_released_relay_and_this_one_send_each_push_once() {
     let all = "SELECT notification_push_outbox_id FROM notification_push_outbox ORDER BY 1";
     assert_eq!(sent, db.query::<u64>(all).await);
     assert_no_retry_spent(db).await;
+}
+
+#[tokio::test]
+#[ignore = "needs the released binary; see .ci/run"]
+async fn the_released_presets_and_their_table_deliver_before_and_after_migrate() {
+    const ENDED: &str = "SELECT CONCAT_WS('|', id, kind, payload, status, retry_count, last_error, created_at, \
+        updated_at) FROM outbox WHERE id <= 3 ORDER BY id";
+    for preset in ["transfer", "webhook", "stdout"] {
+        let (outbox, fcm) = (Outbox::without_table(&Mysql::shared().await).await, FakeFcm::start());
+        let folder = scratch_dir();
+        let config = released_config(preset, folder.path()).await;
+        let [old, new] = [released_relay(), relay()].map(|command| {
+            let command = command.config(&config).database(&outbox.db);
+            match preset {
+                "transfer" => command.fcm(&fcm),
+                "webhook" => with_webhook(command.without_fcm(), "default", &outbox.hook.url()),
+                _ => command.without_fcm(),
+            }
+            .unset("dispatch.destination")
+        });
+        old.output(&["migrate"]).await.expect_success();
+        let tokens = "CREATE TABLE push_tokens (user_id VARCHAR(191) PRIMARY KEY, token VARCHAR(255) NULL) \
+            SELECT '1' AS user_id, 'token-1' AS token";
+        outbox.db.execute(tokens).await;
+        for status in ["SENT", "FAILED", "EXPIRED"] {
+            outbox.insert(&format!("{}, status = '{status}'", money_for(1))).await;
+        }
+        let ended = outbox.db.query::<String>(ENDED).await;
+
+        for command in ["doctor", "migrate"] {
+            new.output(&[command]).await.expect_success();
+            let waiting = outbox.insert(&money_for(1)).await;
+            let relay = new.start().await;
+            for id in [waiting, outbox.insert(&money_for(1)).await] {
+                outbox.wait_for_status(id, "SENT").await;
+            }
+            relay.terminate().await;
+            let delivered = fcm.request_count() + outbox.hook.requests().len();
+            let expected = if command == "doctor" || preset == "stdout" { 2 } else { 4 };
+            assert_eq!(delivered + relay.stdout().lines().count(), expected, "{preset}, after {command}");
+        }
+        assert_eq!(outbox.db.query::<String>(ENDED).await, ended, "{preset}");
+    }
+}
+
+#[tokio::test]
+#[ignore = "needs the released binary; see .ci/run"]
+async fn the_released_rental_preset_gives_the_same_push_as_it_did() {
+    let (stack, folder) = (stack().await, scratch_dir());
+    let config = released_config("rental", folder.path()).await;
+    let member = stack.db.add_members(1).await[0];
+    for (pushes, command) in (1..).zip([released_relay(), relay()]) {
+        let relay = command.config(&config).database(&stack.db).fcm(&stack.fcm).start().await;
+        stack.db.commit_all(&[due_push(member)]).await;
+        eventually("the push arrives", async || stack.fcm.request_count() == pushes).await;
+        relay.terminate().await;
+    }
+
+    let [old, new] = [0, 1].map(|index| {
+        let request = &stack.fcm.requests()[index];
+        let mut data = request.data.clone();
+        assert_eq!(data.remove("outbox_id"), Some(request.id.to_string()));
+        (request.token.clone(), data)
+    });
+    assert_eq!(new, old);
 }
