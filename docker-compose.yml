@@ -87,7 +87,7 @@ services:
   # `--profile kafka` adds a broker, and a relay for the table to_kafka.outbox.
   kafka:
     profiles: [kafka]
-    image: apache/kafka:4.1.0
+    image: apache/kafka:4.4.0
     environment:
       KAFKA_NODE_ID: 1
       KAFKA_PROCESS_ROLES: broker,controller
