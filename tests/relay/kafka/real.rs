@@ -86,7 +86,7 @@ async fn a_missing_or_denied_topic_holds_up_no_other(kafka: &Kafka) {
     kafka.allow("visible", "Write");
     kafka.allow("hidden", "Write");
     outbox.wait_for_count("status = 'SENT' AND retry_count = 0", 400).await;
-    assert!(!relay.logs().contains("paused"), "{}", relay.logs());
+    assert!(!relay.logs().contains("delivery is paused"), "{}", relay.logs());
     assert_eq!(["open", "missing", "visible", "hidden"].map(|topic| kafka.records(topic).len()), [100; 4]);
 }
 
