@@ -202,7 +202,14 @@ async fn rows_are_sent_after_the_binlogs_are_reset_with_the_relay_down_or_up() {
     let_sweeps_end(&relay).await;
     // MariaDB refuses to reset a log that is being read, unless the reader is gone first.
     db.execute(reset).await;
-    sent_before_due(db, db.push(member).await).await;
+    let id = db.push(member).await;
+    // MariaDB's stream may live on with no events. That shows only while the log grows.
+    eventually("the row arrives", async || {
+        db.add_members(1).await;
+        stack.fcm.requests().iter().any(|request| request.id == id)
+    })
+    .await;
+    sent_before_due(db, id).await;
     assert_fast_path(&relay, db, member).await;
 
     db.execute("FLUSH BINARY LOGS").await;
