@@ -3,6 +3,7 @@
 
 use std::{
     collections::BTreeMap,
+    ops::RangeInclusive,
     time::{Duration, Instant},
 };
 
@@ -12,6 +13,8 @@ const FIRST_LIMIT: f64 = 40.0;
 const LIMIT_AFTER_AN_OUTAGE: f64 = 16.0;
 /// A reply is slow if it takes twice the quickest one's time, and this much more.
 const TOLERATED_QUEUEING: Duration = Duration::from_millis(200);
+/// Reply times vary, so this many slow ones in a row mean nothing. A queue makes all of them slow.
+const SLOW_BY_CHANCE: usize = 16;
 /// At full caution a success adds this much, so about one request in twenty finds the destination full.
 const CAUTIOUS_GROWTH: f64 = 0.05;
 const PEAK_PERIOD: Duration = Duration::from_secs(5);
@@ -25,7 +28,6 @@ pub struct Slot {
     queue: Queue,
     /// How many were in flight with it, itself included.
     in_flight: usize,
-    accepted_before: u64,
     /// Whether over half of the limit was in use. If not, its reply says nothing of the limit.
     was_busy: bool,
 }
@@ -42,10 +44,10 @@ pub struct ConcurrencyLimit {
     /// For each queue, requests that later ones have overtaken by far. They are slow by themselves, and do not count.
     stragglers: [usize; 2],
     started: u64,
-    accepted: u64,
     quickest: Option<Duration>,
     /// Of the slow replies since the last quick one, the one with the most in flight.
     busiest_slow: Option<(usize, Duration)>,
+    slow_in_a_row: usize,
     last_success: Option<Instant>,
     peak: Peak,
 }
@@ -61,9 +63,9 @@ impl ConcurrencyLimit {
             in_flight: BTreeMap::new(),
             stragglers: [0; 2],
             started: 0,
-            accepted: 0,
             quickest: None,
             busiest_slow: None,
+            slow_in_a_row: 0,
             last_success: None,
             peak: Peak::default(),
         }
@@ -115,7 +117,6 @@ impl ConcurrencyLimit {
             started_at: now,
             queue,
             in_flight: self.in_flight() + 1,
-            accepted_before: self.accepted,
             was_busy: self.in_use() * 2 > self.current(),
         };
         self.in_flight.insert(slot.number, slot);
@@ -124,7 +125,6 @@ impl ConcurrencyLimit {
 
     pub fn accepted(&mut self, slot: Slot, now: Instant) {
         self.last_success = Some(now);
-        self.accepted += 1;
         if !self.end(slot) {
             return;
         }
@@ -134,12 +134,14 @@ impl ConcurrencyLimit {
         {
             self.stragglers[oldest.remove().queue as usize] += 1;
         }
-        self.peak.note((self.accepted - slot.accepted_before) as usize, now);
+        let oldest = self.in_flight.first_key_value().map_or(slot.number, |(number, _)| slot.number.min(*number));
+        self.peak.accepted(slot.number, oldest..=self.started, now);
 
-        if self.is_queueing(slot, latency) {
-            self.add(-0.5);
-        } else {
+        self.slow_in_a_row = if self.is_slow(slot, latency) { self.slow_in_a_row + 1 } else { 0 };
+        if self.slow_in_a_row == 0 {
             self.grow(slot);
+        } else if self.slow_in_a_row > SLOW_BY_CHANCE {
+            self.add(-0.5);
         }
     }
 
@@ -173,8 +175,8 @@ impl ConcurrencyLimit {
         self.peak = Peak::default();
     }
 
-    /// Learns from an accepted request's latency. Returns whether it shows a queue at the destination.
-    fn is_queueing(&mut self, slot: Slot, latency: Duration) -> bool {
+    /// Learns from an accepted request's latency. Returns whether it may have waited in a queue at the destination.
+    fn is_slow(&mut self, slot: Slot, latency: Duration) -> bool {
         let quickest = *self.quickest.insert(self.quickest.map_or(latency, |quickest| quickest.min(latency)));
         // Well short of the timeout, because the limit overshoots by a round of replies.
         let slow = (quickest * 2 + TOLERATED_QUEUEING).min((self.timeout / 3).max(quickest.mul_f64(1.25)));
@@ -215,19 +217,29 @@ fn share_of(limit: usize) -> usize {
 }
 
 /// The most requests that the destination worked on at once and accepted, in this period and the one before.
+///
+/// It takes the requests that are in flight at one moment as a sample, and counts how many of those are accepted.
 #[derive(Default)]
 struct Peak {
+    newest_in_sample: u64,
+    accepted_in_sample: usize,
     current: usize,
     previous: usize,
     period_end: Option<Instant>,
 }
 
 impl Peak {
-    fn note(&mut self, in_flight: usize, now: Instant) {
-        if self.period_end.is_none_or(|end| now >= end) {
-            *self = Self { current: 0, previous: self.current, period_end: Some(now + PEAK_PERIOD) };
+    /// `in_flight` spans the numbers of the requests in flight, this one included.
+    fn accepted(&mut self, request: u64, in_flight: RangeInclusive<u64>, now: Instant) {
+        if *in_flight.start() > self.newest_in_sample {
+            (self.newest_in_sample, self.accepted_in_sample) = (*in_flight.end(), 0);
         }
-        self.current = self.current.max(in_flight);
+        self.accepted_in_sample += usize::from(request <= self.newest_in_sample);
+        if self.period_end.is_none_or(|end| now >= end) {
+            self.previous = std::mem::take(&mut self.current);
+            self.period_end = Some(now + PEAK_PERIOD);
+        }
+        self.current = self.current.max(self.accepted_in_sample);
     }
 
     fn get(&self) -> usize {

@@ -236,7 +236,11 @@ fn a_lone_failing_row_follows_its_schedule() {
 }
 
 /// Returns the receiver, and its count of the requests that it worked on.
-fn with_workers(workers: usize, latency: Duration, queues: bool) -> (Receiver, Rc<Cell<usize>>) {
+fn with_workers(
+    workers: usize,
+    mut latency: impl FnMut() -> Duration + 'static,
+    queues: bool,
+) -> (Receiver, Rc<Cell<usize>>) {
     let mut free_at: BinaryHeap<_> = vec![Reverse(Duration::ZERO); workers].into();
     let worked_on = Rc::new(Cell::new(0));
     let count = worked_on.clone();
@@ -245,7 +249,7 @@ fn with_workers(workers: usize, latency: Duration, queues: bool) -> (Receiver, R
         if first.0 > now && !queues {
             return Refusal::Busy.reply(QUICK);
         }
-        first.0 = first.0.max(now) + latency;
+        first.0 = first.0.max(now) + latency();
         count.set(count.get() + 1);
         (first.0 - now, Ok(()))
     };
@@ -260,7 +264,7 @@ fn a_small_receiver_is_kept_busy_and_not_overrun() {
         let timeout = if workers >= 10 && rng.bool() { SECOND * 3 } else { SECOND * 15 };
         println!("{workers} workers take {latency:?}, queueing: {queues}, hinted: {is_hinted}, timeout {timeout:?}");
         let rows = (workers * 250).clamp(1000, 20_000);
-        let (receiver, worked_on) = with_workers(workers, latency, queues);
+        let (receiver, worked_on) = with_workers(workers, move || latency, queues);
         let at_capacity = latency * rows as u32 / workers as u32;
         let scenario = scenario(rng, vec![Duration::ZERO; rows], receiver, at_capacity * 3);
 
@@ -273,6 +277,25 @@ fn a_small_receiver_is_kept_busy_and_not_overrun() {
         let requests = run.requests_between(Duration::ZERO, Duration::MAX);
         assert!(requests < rows * 5 / 4, "{requests} requests");
         assert!(run.retries_spent() as usize <= rows / 100, "{} retries", run.retries_spent());
+    });
+}
+
+#[test]
+fn a_small_receiver_is_not_overrun_when_its_reply_times_vary() {
+    for_seeds(20, |rng| {
+        let (workers, mean) = (any_magnitude(rng, 4.0..100.0) as usize, any_magnitude(rng, 0.03..0.3));
+        println!("{workers} workers take {mean:.3} s on average");
+        let rows = (workers * 250).clamp(1000, 20_000);
+        let mut times = rng.fork();
+        let (receiver, _) = with_workers(workers, move || seconds(mean * -(1.0 - times.f64()).ln()), false);
+        let at_capacity = seconds(mean) * rows as u32 / workers as u32;
+
+        let run = simulate(scenario(rng, vec![Duration::ZERO; rows], receiver, at_capacity * 3));
+
+        let requests = run.requests_between(Duration::ZERO, Duration::MAX);
+        assert!(requests < rows * 5 / 4, "{requests} requests");
+        assert!(last_end(&run).mul_f64(0.6) < at_capacity, "{:?} for {at_capacity:?}", last_end(&run));
+        assert_eq!(run.count(Status::Sent), rows);
     });
 }
 
