@@ -17,6 +17,8 @@ const TOLERATED_QUEUEING: Duration = Duration::from_millis(200);
 const SLOW_BY_CHANCE: usize = 16;
 /// At full caution a success adds this much, so about one request in twenty finds the destination full.
 const CAUTIOUS_GROWTH: f64 = 0.05;
+/// After a failure at low load. One proves little: a request may have been overtaken on its way.
+const CAUTION_KEPT: f64 = 0.9;
 const PEAK_PERIOD: Duration = Duration::from_secs(5);
 
 /// One request's place among those in flight.
@@ -163,8 +165,8 @@ impl ConcurrencyLimit {
             // The destination did have room for those that are still in flight.
             self.add(if self.current() > self.in_flight() { -self.caution } else { 0.0 });
         } else {
-            // Such failures come at any load, so the earlier ones were no sign of it either.
-            self.caution = 0.0;
+            // If such failures come at any load, the earlier ones were no sign of it either.
+            self.caution *= if slot.in_flight > 1 { CAUTION_KEPT } else { 0.0 };
         }
         came_with_load
     }

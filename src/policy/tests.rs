@@ -300,6 +300,30 @@ fn a_small_receiver_is_not_overrun_when_its_reply_times_vary() {
 }
 
 #[test]
+fn a_small_receiver_is_not_overrun_when_the_network_is_uneven() {
+    for_seeds(20, |rng| {
+        let (workers, latency) = (any_magnitude(rng, 4.0..100.0) as usize, any_magnitude(rng, 0.03..0.3));
+        let period = latency * any_magnitude(rng, 0.2..1.5);
+        println!("{workers} workers take {latency:.3} s, and replies come back in bunches, each {period:.3} s");
+        let rows = (workers * 250).clamp(1000, 20_000);
+        let (mut receiver, _) = with_workers(workers, move || seconds(latency), false);
+        let mut luck = rng.fork();
+        let uneven = Box::new(move |now: Duration, row| {
+            // One in ten is overtaken on its way, and finds no free worker.
+            let (delay, outcome) = if luck.u8(..10) == 0 { Refusal::Busy.reply(QUICK) } else { receiver(now, row) };
+            let back = ((now + delay).as_secs_f64() / period).ceil() * period + luck.f64() * period / 2.0;
+            (seconds(back).saturating_sub(now), outcome)
+        });
+
+        let run = simulate(scenario(rng, vec![Duration::ZERO; rows], uneven, SECOND * 600));
+
+        let requests = run.requests_between(Duration::ZERO, Duration::MAX);
+        assert!(requests < rows * 13 / 10, "{requests} requests");
+        assert_eq!(run.count(Status::Sent), rows);
+    });
+}
+
+#[test]
 fn a_fast_destination_reaches_full_speed_within_a_second() {
     for_seeds(20, |rng| {
         let (latency, one_in) = (seconds(any_magnitude(rng, 0.001..0.1)), rng.usize(10..1000));
