@@ -28,7 +28,7 @@ const TTL: Duration = Duration::from_secs(600);
 const BACKOFF: [Duration; 3] = [Duration::from_millis(200), Duration::from_millis(500), Duration::from_secs(1)];
 
 const SHORT: Plan = Plan { rows: 600, faults: 1, rows_per_second: 150, recipients: 100, restarts_per_round: 2 };
-const LONG: Plan = Plan { rows: 200_000, faults: 200, rows_per_second: 1000, recipients: 3000, restarts_per_round: 1 };
+const LONG: Plan = Plan { rows: 450_000, faults: 300, rows_per_second: 1200, recipients: 3000, restarts_per_round: 1 };
 
 #[tokio::test]
 async fn pushes_survive_a_round_of_faults() {
@@ -49,7 +49,17 @@ async fn long_run_of_pushes() {
 #[tokio::test]
 #[ignore = "takes minutes; see docs/fault-injection.md"]
 async fn long_run_of_ordered_webhooks() {
-    survives(Workload::Ordered, scaled(Plan { rows: 50_000, rows_per_second: 250, recipients: 300, ..LONG })).await;
+    survives(
+        Workload::Ordered,
+        scaled(Plan { rows: 200_000, faults: 450, rows_per_second: 750, recipients: 900, ..LONG }),
+    )
+    .await;
+}
+
+#[tokio::test]
+#[ignore = "takes minutes, and needs Java and Maven; see docs/fault-injection.md"]
+async fn long_run_of_kafka() {
+    brokers::long_run_of_kafka(percent_of(350_000), percent_of(250)).await;
 }
 
 fn setting(name: &str, default: usize) -> usize {
@@ -57,12 +67,19 @@ fn setting(name: &str, default: usize) -> usize {
 }
 
 fn scaled(plan: Plan) -> Plan {
-    let percent = setting("CHAOS_PERCENT", 100);
-    Plan { rows: plan.rows * percent / 100, faults: plan.faults * percent / 100, ..plan }
+    Plan { rows: percent_of(plan.rows), faults: percent_of(plan.faults), ..plan }
+}
+
+fn percent_of(full_size: usize) -> usize {
+    full_size * setting("CHAOS_PERCENT", 100) / 100
+}
+
+fn seed() -> u64 {
+    setting("CHAOS_SEED", 1) as u64
 }
 
 async fn survives(workload: Workload, plan: Plan) {
-    let seed = setting("CHAOS_SEED", 1) as u64;
+    let seed = seed();
     let history = run::run(workload, plan, seed).await;
     let report = check::check(&history);
     println!("{workload:?} workload, CHAOS_SEED={seed}\n{report}");
