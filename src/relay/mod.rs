@@ -180,9 +180,8 @@ impl Relay {
         let earlier = std::mem::replace(&mut self.delivery, delivery);
         let (old_router, router) = (earlier.router.clone(), self.delivery.router.clone());
         let stopped = earlier.stop();
-        for name in
-            self.config.destination_names().into_iter().filter(|name| !config.destination_names().contains(name))
-        {
+        let kept = config.destination_names();
+        for name in self.config.destination_names().into_iter().filter(|name| !kept.contains(name)) {
             self.shared.health.metrics.remove_destination(name);
         }
         self.store.send_replace(store);

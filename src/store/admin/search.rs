@@ -81,17 +81,16 @@ impl Store {
         }
         let (table, most_read) = (self.table(), filter.most_rows_read.unwrap_or(MOST_ROWS_READ));
         let (matches, in_range) = (table.matches(status, filter), table.created_within(status, filter));
-        let (mut scan, mut page_size) = if table.purge_index_has_status {
-            let condition = format!("{} AND {in_range}", table.is(status));
-            (RowScan::new(status, condition, table.purge_index.clone()), wanted.clamp(SMALLEST_PAGE, LARGEST_PAGE))
-        } else if self.is_few(status, most_read).await? {
+        let (mut scan, mut page_size) = if !table.purge_index_has_status && self.is_few(status, most_read).await? {
             // The server reads them all for each page, so one page must do.
-            (
-                RowScan::along_due_index(status, matches.clone(), &table),
-                if filter.loaded.is_empty() { wanted } else { most_read },
-            )
+            let page_size = if filter.loaded.is_empty() { wanted } else { most_read };
+            (RowScan::along_due_index(status, matches.clone(), &table), page_size)
         } else {
-            let condition = if table.purge_index.is_some() { in_range } else { "TRUE".to_owned() };
+            let condition = match &table.purge_index {
+                _ if table.purge_index_has_status => format!("{} AND {in_range}", table.is(status)),
+                Some(_) => in_range,
+                None => "TRUE".to_owned(),
+            };
             (RowScan::new(status, condition, table.purge_index.clone()), wanted.clamp(SMALLEST_PAGE, LARGEST_PAGE))
         };
         scan.direction = direction;
