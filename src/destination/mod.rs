@@ -23,7 +23,7 @@ pub use self::requests::requests;
 use crate::{
     config::{Config, DestinationSection},
     message::{Content, Headers, Message},
-    problem::problem,
+    problem::{Problem, problem},
     row::{Cause, Failure, Fault, Outcome, Source},
 };
 
@@ -66,7 +66,7 @@ pub trait Destination: Send + Sync {
     }
 
     /// Refuses a template that would fail every message. The error starts with the field's name.
-    fn check_template(&self, _template: Content<'_>, _has_receipt: bool) -> Result<(), String> {
+    fn check_template(&self, _template: Content<'_>, _has_receipt: bool) -> Result<(), Problem> {
         Ok(())
     }
 

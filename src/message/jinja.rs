@@ -2,7 +2,7 @@
 //!
 //! Only the file's texts are templates. A value from the database is never parsed as one.
 
-use anyhow::{Context, bail};
+use anyhow::bail;
 use minijinja::{
     AutoEscape, Environment, ErrorKind, UndefinedBehavior, Value,
     machinery::{Token, tokenize},
@@ -10,7 +10,10 @@ use minijinja::{
 };
 
 use super::bad_message;
-use crate::row::{Failure, Fault};
+use crate::{
+    problem::problem,
+    row::{Failure, Fault},
+};
 
 /// Turns an undefined value into the one that MiniJinja gives an `if` with no `else`, which is never an error.
 const OR_EMPTY: &str = "|default(0 if false)";
@@ -42,14 +45,15 @@ impl Jinja {
         if !source.contains('{') {
             return Ok(Text::Fixed(source));
         }
+        let invalid = |error| problem!("{key} is not a valid template: {error}"; "correct its Jinja syntax");
         let added = self.0.add_template_owned(key.clone(), with_lenient_conditions(&source));
-        added.with_context(|| format!("{key} is not a valid template"))?;
+        added.map_err(invalid)?;
         let template = self.0.get_template(&key)?;
         let used = template.undeclared_variables(false);
         // Filters and tests are looked up only as a template runs.
         let trial = template.render(Value::from_pairs(used.iter().map(|name| (name.as_str(), Value::from("1")))));
         if let Some(error) = trial.err().filter(names_something_unknown) {
-            bail!("{key} is not a valid template: {error}");
+            bail!(invalid(error));
         }
         variables.extend(used.into_iter().filter(|name| self.0.globals().all(|(global, _)| global != name)));
         Ok(Text::Template(key))

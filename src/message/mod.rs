@@ -12,6 +12,7 @@ pub use self::receipt::{ReceiptSigner, Signature};
 use self::templates::Templates;
 use crate::{
     config::Config,
+    problem::Problem,
     row::{Cause, Failure, Fault, Row, RowId, Source, Time},
 };
 
@@ -69,7 +70,7 @@ impl MessageBuilder {
         self.templates.as_ref().map_or(Ok(()), |templates| templates.check_columns(columns))
     }
 
-    pub fn check_templates(&self, check: impl Fn(Content<'_>) -> Result<(), String>) -> anyhow::Result<()> {
+    pub fn check_templates(&self, check: impl Fn(Content<'_>) -> Result<(), Problem>) -> anyhow::Result<()> {
         self.templates.as_ref().map_or(Ok(()), |templates| templates.check_each(check))
     }
 

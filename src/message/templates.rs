@@ -17,7 +17,7 @@ use super::{
 };
 use crate::{
     config::{self, read_toml},
-    problem::problem,
+    problem::{Problem, problem},
     row::{Cause, Failure, Fault, Source},
 };
 
@@ -111,15 +111,14 @@ impl Templates {
     }
 
     /// `check` gets each kind without the texts that depend on a row. Its error starts with the field's name.
-    pub fn check_each(&self, check: impl Fn(Content<'_>) -> Result<(), String>) -> anyhow::Result<()> {
+    pub fn check_each(&self, check: impl Fn(Content<'_>) -> Result<(), Problem>) -> anyhow::Result<()> {
         let fixed_text = |field: &Field| match &field.text {
             Text::Fixed(text) => Ok(Some(text.clone())),
             Text::Template(_) => Ok(None),
         };
         for (name, kind) in &self.kinds {
-            if let Err(problem) = check(kind.content(&fixed_text)?) {
-                bail!("{}: {name}.{problem}", self.file);
-            }
+            let checked = check(kind.content(&fixed_text)?);
+            checked.map_err(|problem| problem.prefixed(format_args!("{}: {name}.", self.file)))?;
         }
         Ok(())
     }

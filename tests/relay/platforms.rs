@@ -7,6 +7,7 @@ use serde_json::{Value, json};
 use testkit::{FakeFcm, RelayCommand, Reply, Status};
 
 use crate::{
+    commands::doctor::doctor,
     outbox::{Outbox, documented, money_for, refusal, shipped, transfers},
     support::stack,
 };
@@ -98,7 +99,10 @@ async fn a_template_sets_each_platforms_fields_and_a_value_stays_one_string() {
 
     let payload = json!({"post": 1, "author": "", "text": "", "unread": "many"});
     let error = setup.error(setup.insert("payload", &payload, "kind = 'NEW_COMMENT', recipient = 'phone'").await).await;
-    assert!(error.contains("apns.payload.aps.badge must be a whole number"), "{error}");
+    assert!(
+        error.contains("apns.payload.aps.badge has a value that FCM does not take; make it a whole number"),
+        "{error}"
+    );
 }
 
 #[tokio::test]
@@ -131,7 +135,10 @@ async fn a_misspelt_or_mistyped_field_stops_the_start_and_is_named() {
         ("android.notification.chanel_id = 'c'", "K.android.notification.chanel_id"),
         ("andriod.priority = 'high'", "K.andriod"),
         ("apns.payload.aps.bagde = '{{ id }}'", "K.apns.payload.aps.bagde"),
-        ("apns.payload.aps.badge = 'one'", "K.apns.payload.aps.badge must be a whole number"),
+        (
+            "apns.payload.aps.badge = 'one'",
+            "K.apns.payload.aps.badge has a value that FCM does not take; make it a whole number",
+        ),
         ("webpush.fcm_options.url = 'u'", "K.webpush.fcm_options.url"),
         ("android.priority = 'urgent'", "one of: NORMAL, HIGH"),
         ("apns.payload.asp.alert = 'Hi'", "K.apns.payload has no `aps`"),
@@ -140,6 +147,17 @@ async fn a_misspelt_or_mistyped_field_stops_the_start_and_is_named() {
     ] {
         let error = refusal(&Setup::with_templates(&format!("[K]\n{line}")).await.command).await;
         assert!(error.contains(named), "{error}");
+    }
+}
+
+#[tokio::test]
+async fn doctor_gives_the_fix_for_a_wrong_template() {
+    for (line, named, fix) in [
+        ("android.priority = 'urgent'", "K.android.priority", "make it one of: NORMAL, HIGH"),
+        ("title = '{{ id'", "K.title", "correct its Jinja syntax"),
+    ] {
+        let setup = Setup::with_templates(&format!("[K]\n{line}")).await;
+        assert_eq!(doctor(&setup.command).await.finds("error", "templates", named), fix);
     }
 }
 
@@ -163,7 +181,7 @@ async fn a_writer_supplies_the_whole_message() {
     for (message, reason) in [
         (json!({"data": {}}), "NO_TOKEN"),
         (json!({"token": "t", "topic": "news"}), "only one of"),
-        (json!({"token": "t", "android": "high"}), "fcm_message.android must be"),
+        (json!({"token": "t", "android": "high"}), "fcm_message.android has a value"),
         (json!({"token": "t", "andriod": {}}), "INVALID_ARGUMENT"),
     ] {
         let error = setup.error(write(message).await).await;

@@ -10,6 +10,7 @@ use crate::{
     config::Priority,
     destination::Request,
     message::{Content, Fields, Message, bad_message},
+    problem::{Problem, problem},
     row::{Cause, Failure, Fault, Source, between},
 };
 
@@ -62,10 +63,10 @@ pub fn token(source: &Source) -> Option<&str> {
     source.text("token").ok().flatten().filter(|token| !token.trim().is_empty())
 }
 
-pub fn check_template(content: Content<'_>, has_receipt: bool) -> Result<(), String> {
+pub fn check_template(content: Content<'_>, has_receipt: bool) -> Result<(), Problem> {
     let platforms = schema::fit_platforms(content.platforms.clone())?;
     if platforms.contains_key("android") && platforms.contains_key("android_v2") {
-        return Err("android_v2 cannot go with `android`; keep one of them".into());
+        return Err(problem!("android_v2 cannot go with `android`"; "keep one of them"));
     }
     // `payload` takes any key of the app's own, so its one name that matters is checked apart.
     let is_visible = |value: &Value| ["alert", "badge", "sound"].iter().any(|name| value.get(name).is_some());
@@ -73,10 +74,10 @@ pub fn check_template(content: Content<'_>, has_receipt: bool) -> Result<(), Str
         && !members.contains_key("aps")
         && members.values().chain([payload]).any(is_visible)
     {
-        return Err("apns.payload has no `aps`; put alert, badge and sound under apns.payload.aps".into());
+        return Err(problem!("apns.payload has no `aps`"; "put alert, badge and sound under apns.payload.aps"));
     }
     match data_keys(&content).find(|key| *key == ID_KEY || is_reserved(key, has_receipt)) {
-        Some(key) => Err(format!("{key}: that name is reserved for fcm; choose another")),
+        Some(key) => Err(problem!("{key}: that name is reserved for fcm"; "choose another")),
         None => Ok(()),
     }
 }

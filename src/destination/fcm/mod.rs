@@ -31,7 +31,7 @@ use super::{
 use crate::{
     config,
     message::{Content, Message},
-    problem::problem,
+    problem::{Problem, problem},
     row::{Cause, Failure, Outcome, Source},
 };
 
@@ -92,7 +92,7 @@ impl Destination for Fcm {
         Ok(())
     }
 
-    fn check_template(&self, template: Content<'_>, has_receipt: bool) -> Result<(), String> {
+    fn check_template(&self, template: Content<'_>, has_receipt: bool) -> Result<(), Problem> {
         body::check_template(template, has_receipt)
     }
 

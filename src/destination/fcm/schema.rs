@@ -4,6 +4,7 @@
 use serde_json::{Map, Number, Value};
 
 use self::Type::*;
+use crate::problem::{Problem, problem};
 
 type Field = (&'static str, Type);
 
@@ -141,12 +142,12 @@ const WEBPUSH: &[Field] = &[
 ];
 
 /// Gives a template's platform tables FCM's spelling and types. An unknown field is an error.
-pub fn fit_platforms(platforms: Map<String, Value>) -> Result<Map<String, Value>, String> {
+pub fn fit_platforms(platforms: Map<String, Value>) -> Result<Map<String, Value>, Problem> {
     SchemaCheck { unknown: None }.object(platforms, &[PLATFORMS], None)
 }
 
 /// Does so for a writer's whole message. An unknown field is left for FCM to judge: it may be a new one.
-pub fn fit_message(message: Map<String, Value>) -> Result<Map<String, Value>, String> {
+pub fn fit_message(message: Map<String, Value>) -> Result<Map<String, Value>, Problem> {
     let fitter = SchemaCheck { unknown: Some(&Any) };
     fitter.object(message, &[MESSAGE, PLATFORMS], fitter.unknown)
 }
@@ -163,7 +164,7 @@ impl SchemaCheck {
         members: Map<String, Value>,
         fields: &[&[Field]],
         others: Option<&Type>,
-    ) -> Result<Map<String, Value>, String> {
+    ) -> Result<Map<String, Value>, Problem> {
         let fields = || fields.iter().copied().flatten();
         let mut fitted = Map::new();
         for (name, value) in members {
@@ -172,20 +173,21 @@ impl SchemaCheck {
                 (None, Some(others)) => (name, others),
                 (None, None) => {
                     let known: Vec<_> = fields().map(|(known, _)| *known).collect();
-                    return Err(format!("{name} is no field of FCM's message; here it has: {}", known.join(", ")));
+                    return Err(problem!("{name} is no field of FCM's message"; "use one of: {}", known.join(", ")));
                 }
             };
-            let value = self.value(value, field_type).map_err(|problem| format!("{name:.100}{problem}"))?;
+            let value =
+                self.value(value, field_type).map_err(|problem| problem.prefixed(format_args!("{name:.100}")))?;
             if (!value.is_null() || matches!(field_type, Any)) && fitted.insert(name.clone(), value).is_some() {
-                return Err(format!("{name} is given twice, in two spellings; remove one"));
+                return Err(problem!("{name} is given twice, in two spellings"; "remove one"));
             }
         }
         Ok(fitted)
     }
 
     /// Null is no value. So is an empty text where no text belongs, which lets a template leave a field out.
-    fn value(&self, value: Value, wanted: &Type) -> Result<Value, String> {
-        let inside = |fitted: Result<Map<_, _>, _>| fitted.map(Value::Object).map_err(|problem| format!(".{problem}"));
+    fn value(&self, value: Value, wanted: &Type) -> Result<Value, Problem> {
+        let inside = |fitted: Result<_, Problem>| fitted.map(Value::Object).map_err(|problem| problem.prefixed("."));
         match (wanted, value) {
             (_, value @ Value::Null) | (Any, value) | (Text, value @ Value::String(_)) => Ok(value),
             (Text, other) => Ok(other.to_string().into()),
@@ -195,12 +197,12 @@ impl SchemaCheck {
             }
             (Object(fields), Value::Object(members)) => inside(self.object(members, fields, self.unknown)),
             (Open(fields, others), Value::Object(members)) => inside(self.object(members, &[fields], Some(others))),
-            (Object(_) | Open(..), _) => Err(" must be a table of fields".into()),
+            (Object(_) | Open(..), _) => Err(must_be("a table of fields")),
             (List(item_type), Value::Array(items)) => {
                 let items = items.into_iter().map(|item| self.value(item, item_type));
-                items.filter(|item| item != &Ok(Value::Null)).collect()
+                items.filter(|item| !matches!(item, Ok(Value::Null))).collect()
             }
-            (List(_), _) => Err(" must be a list".into()),
+            (List(_), _) => Err(must_be("a list")),
             (_, Value::String(text)) if text.trim().is_empty() => Ok(Value::Null),
             (_, Value::String(text)) => scalar(text.trim(), wanted),
             (_, other) => scalar(&other.to_string(), wanted),
@@ -208,7 +210,7 @@ impl SchemaCheck {
     }
 }
 
-fn scalar(text: &str, wanted: &Type) -> Result<Value, String> {
+fn scalar(text: &str, wanted: &Type) -> Result<Value, Problem> {
     let flag = text.to_ascii_lowercase().parse::<bool>().ok();
     let integer = text.parse::<i64>().ok().or(flag.map(i64::from));
     let (value, expected) = match wanted {
@@ -225,7 +227,11 @@ fn scalar(text: &str, wanted: &Type) -> Result<Value, String> {
         ),
         _ => (text.parse::<Number>().ok().map(Value::from), "a number".into()),
     };
-    value.ok_or_else(|| format!(" must be {expected}"))
+    value.ok_or_else(|| must_be(&expected))
+}
+
+fn must_be(expected: &str) -> Problem {
+    problem!(" has a value that FCM does not take"; "make it {expected}")
 }
 
 /// FCM takes `channel_id` and `channelId`, and header names have no case. One spelling is needed to merge them.
