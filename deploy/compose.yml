@@ -4,7 +4,7 @@ name: outbox-relay
 
 services:
   relay:
-    image: outbox-relay:0.1.0
+    image: outbox-relay:0.2.0
     build:
       context: ..
     restart: unless-stopped

@@ -12,4 +12,4 @@ labels:
 images:
   # Add `newName` with the place that you pushed the image to.
   - name: outbox-relay
-    newTag: 0.1.0
+    newTag: 0.2.0
