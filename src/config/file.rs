@@ -1,6 +1,7 @@
 //! Reads TOML so that every error names the key, and the line or the environment variable.
 //!
-//! No error quotes a line of the file: it may hold a password.
+//! No error quotes a line of the file: it may hold a password. Overrides go into `toml`'s own parse tree, which keeps
+//! each key's line.
 
 use std::{ffi::OsString, ops::Range, path::Path};
 

@@ -1,4 +1,6 @@
 //! Clears a dead token without ever queueing on the application's row.
+//!
+//! The application's inserts share-lock the recipient's row, and would queue behind a relay that waited for it.
 
 use std::{sync::Arc, time::Duration};
 

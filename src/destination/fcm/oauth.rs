@@ -1,4 +1,7 @@
 //! Fetches access tokens with a service account's key, one at a time for all senders.
+//!
+//! `gcp_auth` and `google-cloud-auth` probe a cloud metadata address by default, and `yup-oauth2` logs the signed
+//! assertion at debug level.
 
 use std::{
     num::NonZeroUsize,

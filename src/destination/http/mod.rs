@@ -1,4 +1,6 @@
 //! HTTP for destinations: as many HTTP/2 connections as the load needs, and bounded replies. No redirect is followed.
+//!
+//! It uses hyper's own client, because `reqwest`'s redirect and retry layers take a sixth of a drain's CPU time.
 
 mod body;
 mod chunks;

@@ -1,4 +1,4 @@
-//! A row that this relay is working on.
+//! A row that this relay is working on. It is not claimed again meanwhile, even if its transaction was lost.
 
 use std::{
     collections::HashSet,
