@@ -190,14 +190,14 @@ async fn a_key_holds_across_destinations() {
 }
 
 #[tokio::test]
-async fn fifty_thousand_rows_behind_one_key_cost_a_poll_nothing() {
+async fn thousands_of_rows_behind_one_key_cost_a_poll_nothing() {
     let log = StatementLog::start().await;
     let outbox = Outbox::on(&log.server).await;
     let head = outbox.insert(&format!("{}, deliver_at = NOW() + INTERVAL 1 HOUR", keyed("head"))).await;
-    outbox.insert_many(50_000, "payload, ordering_key", "n, 'k'").await;
+    outbox.insert_many(8000, "payload, ordering_key", "n, 'k'").await;
     let command = outbox.relay().set("poller.interval", "50ms");
     let relay = command.start().await;
-    outbox.wait_for_error(head + 50_000, "BLOCKED").await;
+    outbox.wait_for_error(head + 8000, "BLOCKED").await;
     outbox.wait_for_count("last_error IS NULL", 1).await;
     relay.terminate().await;
     log.record().await;

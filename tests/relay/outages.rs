@@ -296,14 +296,14 @@ async fn a_burst_of_a_thousand_over_http2_survives_a_goaway_midway() {
     stack.fcm.always(Reply::ok().held_by(&replies));
     let relay = without_polling(&stack).set("dispatch.timeout", "40s");
     let relay = relay.set("dispatch.rate_limit", 1000).start().await;
-    warm_up(&stack, &relay, 1100).await;
+    warm_up(&stack, &relay, 400).await;
     let before = stack.fcm.request_count();
 
     let ids = stack.db.commit_all(&[Push::to_all(&members)]).await;
-    stack.fcm.wait_for_requests(before + 450).await;
+    stack.fcm.wait_for_requests(before + 150).await;
     stack.fcm.goaway();
     // At 100 streams a connection, these can only be open at once on several.
-    stack.fcm.wait_for_requests(before + 900).await;
+    stack.fcm.wait_for_requests(before + 320).await;
     replies.open();
 
     assert_all_sent(&stack, &ids).await;

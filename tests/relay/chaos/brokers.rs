@@ -19,6 +19,8 @@ const KEYS: usize = 20;
 const COMMIT_INTERVAL: Duration = Duration::from_millis(100);
 /// So many rows must be sent between two faults.
 const PROGRESS: usize = 200;
+/// In the long run. While the brokers fail, few rows go.
+const ROWS_BETWEEN_ROUNDS: usize = 30_000;
 /// The writer waits while so many commits are unsent.
 const LONGEST_BACKLOG: usize = 100;
 
@@ -180,6 +182,10 @@ pub async fn long_run_of_kafka(rows: usize, faults: usize) {
         let brokers = async {
             while !is_long_enough() {
                 load.harm_brokers(&kafka, &mut rng).await;
+                let goal = load.written.get() + ROWS_BETWEEN_ROUNDS;
+                while load.written.get() < goal {
+                    load.progress().await;
+                }
                 println!("{} s: {} rows, {} faults", began.elapsed().as_secs(), load.written.get(), load.faults.get());
             }
         };
