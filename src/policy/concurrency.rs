@@ -13,8 +13,6 @@ const FIRST_LIMIT: f64 = 40.0;
 const LIMIT_AFTER_AN_OUTAGE: f64 = 16.0;
 /// A reply is slow if it takes twice the quickest one's time, and this much more.
 const TOLERATED_QUEUEING: Duration = Duration::from_millis(200);
-/// Reply times vary, so this many slow ones in a row mean nothing. A queue makes all of them slow.
-const SLOW_BY_CHANCE: usize = 16;
 /// At full caution a success adds this much, so about one request in twenty finds the destination full.
 const CAUTIOUS_GROWTH: f64 = 0.05;
 /// After a failure at low load. One proves little: a request may have been overtaken on its way.
@@ -49,7 +47,6 @@ pub struct ConcurrencyLimit {
     quickest: Option<Duration>,
     /// Of the slow replies since the last quick one, the one with the most in flight.
     busiest_slow: Option<(usize, Duration)>,
-    slow_in_a_row: usize,
     last_success: Option<Instant>,
     peak: Peak,
 }
@@ -67,7 +64,6 @@ impl ConcurrencyLimit {
             started: 0,
             quickest: None,
             busiest_slow: None,
-            slow_in_a_row: 0,
             last_success: None,
             peak: Peak::default(),
         }
@@ -139,17 +135,17 @@ impl ConcurrencyLimit {
         let oldest = self.in_flight.first_key_value().map_or(slot.number, |(number, _)| slot.number.min(*number));
         self.peak.accepted(slot.number, oldest..=self.started, now);
 
-        self.slow_in_a_row = if self.is_slow(slot, latency) { self.slow_in_a_row + 1 } else { 0 };
-        if self.slow_in_a_row == 0 {
+        if self.is_queueing(slot, latency) {
+            // In step with growth, or replies that are slow by chance would wear a cautious limit down.
+            self.add(-0.5 * self.step());
+        } else {
             self.grow(slot);
-        } else if self.slow_in_a_row > SLOW_BY_CHANCE {
-            self.add(-0.5);
         }
     }
 
     pub fn grow(&mut self, slot: Slot) {
         if slot.was_busy {
-            self.add(1.0 - (1.0 - CAUTIOUS_GROWTH) * self.caution);
+            self.add(self.step());
         }
     }
 
@@ -177,8 +173,8 @@ impl ConcurrencyLimit {
         self.peak = Peak::default();
     }
 
-    /// Learns from an accepted request's latency. Returns whether it may have waited in a queue at the destination.
-    fn is_slow(&mut self, slot: Slot, latency: Duration) -> bool {
+    /// Learns from an accepted request's latency. Returns whether it shows a queue at the destination.
+    fn is_queueing(&mut self, slot: Slot, latency: Duration) -> bool {
         let quickest = *self.quickest.insert(self.quickest.map_or(latency, |quickest| quickest.min(latency)));
         // Well short of the timeout, because the limit overshoots by a round of replies.
         let slow = (quickest * 2 + TOLERATED_QUEUEING).min((self.timeout / 3).max(quickest.mul_f64(1.25)));
@@ -198,6 +194,10 @@ impl ConcurrencyLimit {
         let was_counted = self.in_flight.remove(&slot.number).is_some();
         self.stragglers[slot.queue as usize] -= usize::from(!was_counted);
         was_counted
+    }
+
+    fn step(&self) -> f64 {
+        1.0 - (1.0 - CAUTIOUS_GROWTH) * self.caution
     }
 
     fn add(&mut self, change: f64) {
