@@ -20,7 +20,7 @@ const COMMIT_INTERVAL: Duration = Duration::from_millis(100);
 /// So many rows must be sent between two faults.
 const PROGRESS: usize = 200;
 /// In the long run. While the brokers fail, few rows go.
-const ROWS_BETWEEN_ROUNDS: usize = 30_000;
+const ROWS_BETWEEN_ROUNDS: usize = 60_000;
 /// The writer waits while so many commits are unsent.
 const LONGEST_BACKLOG: usize = 100;
 
@@ -62,6 +62,7 @@ impl Load {
             is_over.set(true);
         });
         self.outbox.wait_for_count("status = 'SENT'", self.written.get()).await;
+        assert!(senders.iter().all(|it| it.relay.borrow().exit_status().is_none()), "a relay exited by itself");
     }
 
     async fn start_sender(&self, command: RelayCommand) -> Sender {
@@ -94,8 +95,11 @@ impl Load {
     }
 
     async fn some_row_fails(&self) {
-        let failed = "status = 'PENDING' AND last_error RLIKE '^(TRANSPORT|TIMEOUT|UNAVAILABLE)'";
-        eventually("a send has failed", async || self.outbox.count(failed).await > 0).await;
+        let now: String = self.outbox.db.value("SELECT CAST(NOW(6) AS CHAR)").await;
+        let failed = format!(
+            "status = 'PENDING' AND last_error RLIKE '^(TRANSPORT|TIMEOUT|UNAVAILABLE)' AND updated_at > '{now}'"
+        );
+        eventually("a send has failed", async || self.outbox.count(&failed).await > 0).await;
     }
 
     fn count_faults(&self, count: usize) {
@@ -124,6 +128,7 @@ impl Load {
         sleep(Duration::from_millis(rng.u64(500..3000))).await;
         match rng.u8(..3) {
             0 => {
+                assert_eq!(relay.borrow().exit_status(), None, "a relay exited by itself");
                 relay.borrow().signal(Signal::SIGKILL);
                 *relay.borrow_mut() = command.spawn(&["run"]);
             }
@@ -173,7 +178,7 @@ async fn kafka_loses_no_row_and_no_order_when_its_brokers_fail() {
 
 /// The relays are harmed too, one at a time.
 pub async fn long_run_of_kafka(rows: usize, faults: usize) {
-    let (kafka, load, began) = (three_brokers().await, Load::new(150).await, Instant::now());
+    let (kafka, load, began) = (three_brokers().await, Load::new(400).await, Instant::now());
     let is_long_enough = || load.written.get() >= rows && load.faults.get() >= faults;
 
     let faults = async |senders: &[Sender]| {

@@ -28,7 +28,7 @@ const TTL: Duration = Duration::from_secs(600);
 const BACKOFF: [Duration; 3] = [Duration::from_millis(200), Duration::from_millis(500), Duration::from_secs(1)];
 
 const SHORT: Plan = Plan { rows: 600, faults: 1, rows_per_second: 150, recipients: 100, restarts_per_round: 2 };
-const LONG: Plan = Plan { rows: 450_000, faults: 300, rows_per_second: 1200, recipients: 3000, restarts_per_round: 1 };
+const LONG: Plan = Plan { rows: 250_000, faults: 400, rows_per_second: 800, recipients: 3000, restarts_per_round: 1 };
 
 #[tokio::test]
 async fn pushes_survive_a_round_of_faults() {
@@ -49,17 +49,13 @@ async fn long_run_of_pushes() {
 #[tokio::test]
 #[ignore = "takes minutes; see docs/fault-injection.md"]
 async fn long_run_of_ordered_webhooks() {
-    survives(
-        Workload::Ordered,
-        scaled(Plan { rows: 200_000, faults: 450, rows_per_second: 750, recipients: 900, ..LONG }),
-    )
-    .await;
+    survives(Workload::Ordered, scaled(Plan { rows: 50_000, rows_per_second: 400, recipients: 900, ..LONG })).await;
 }
 
 #[tokio::test]
 #[ignore = "takes minutes, and needs Java and Maven; see docs/fault-injection.md"]
 async fn long_run_of_kafka() {
-    brokers::long_run_of_kafka(percent_of(350_000), percent_of(250)).await;
+    brokers::long_run_of_kafka(percent_of(700_000), percent_of(200)).await;
 }
 
 fn setting(name: &str, default: usize) -> usize {

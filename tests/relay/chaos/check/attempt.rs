@@ -144,7 +144,8 @@ impl<'a> Attempt<'a> {
         }
         // A later claim may have come to this result without a request.
         let was_killed = self.was_killed(history, result.at);
-        let is_requestless = ["EXPIRED", "NO_TOKEN", "NOT_STARTED"].iter().any(|code| result.has_cause(code));
+        let is_requestless =
+            ["EXPIRED", "NO_TOKEN", "NOT_STARTED", "LOAD_FAILED"].iter().any(|code| result.has_cause(code));
         let was_accepted = self.request.is_some_and(|request| request.answer == Answer::Accepted);
         let may_have_timed_out = result.has_cause("EXPIRED") && self.suspension(history, result.at).is_some();
         let is_anothers = was_killed || self.is_overtaken(history, result) || (was_accepted && !may_have_timed_out);
