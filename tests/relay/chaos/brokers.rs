@@ -23,6 +23,8 @@ const PROGRESS: usize = 200;
 const ROWS_BETWEEN_ROUNDS: usize = 60_000;
 /// The writer waits while so many commits are unsent.
 const LONGEST_BACKLOG: usize = 100;
+/// Counting a backlog costs MySQL more than a commit.
+const COMMITS_A_COUNT: usize = 10;
 
 struct Load {
     outbox: Outbox,
@@ -50,9 +52,12 @@ impl Load {
         let is_over = Cell::new(false);
         let write = async {
             while !is_over.get() {
-                sleep(COMMIT_INTERVAL).await;
-                if self.pending().await < self.rows_a_commit * LONGEST_BACKLOG {
-                    self.commit().await;
+                let has_room = self.pending().await < self.rows_a_commit * LONGEST_BACKLOG;
+                for _ in 0..COMMITS_A_COUNT {
+                    sleep(COMMIT_INTERVAL).await;
+                    if has_room {
+                        self.commit().await;
+                    }
                 }
             }
         };
@@ -189,7 +194,8 @@ pub async fn long_run_of_kafka(rows: usize, faults: usize) {
                 load.harm_brokers(&kafka, &mut rng).await;
                 let goal = load.written.get() + ROWS_BETWEEN_ROUNDS;
                 while load.written.get() < goal {
-                    load.progress().await;
+                    let before = load.written.get();
+                    eventually("the writer has room", async || load.written.get() > before).await;
                 }
                 println!("{} s: {} rows, {} faults", began.elapsed().as_secs(), load.written.get(), load.faults.get());
             }
