@@ -166,8 +166,9 @@ async fn good_rows_are_found_in_the_middle_of_a_backlog_of_bad_ones() {
     tokio::join!(run(true), run(false));
 }
 
+/// How many requests it refuses depends on the machine's timing, so the policy's tests bound that on a simulated clock.
 #[tokio::test]
-async fn a_small_receiver_gets_about_as_many_requests_as_it_has_workers() {
+async fn a_small_receiver_gets_every_row_with_few_repeats_or_retries() {
     const WORKERS: usize = 10;
     const ROWS: usize = 600;
     const WORK: Duration = Duration::from_millis(200);
@@ -190,7 +191,6 @@ async fn a_small_receiver_gets_about_as_many_requests_as_it_has_workers() {
         let requests = outbox.hook.requests();
         let accepted: Vec<_> = requests.iter().filter(|it| it.reply.is_success()).map(|it| body(it)).collect();
         assert!(accepted.len() - accepted.iter().collect::<HashSet<_>>().len() < ROWS / 100);
-        assert!(requests.len() < ROWS * 3 / 2, "{} requests", requests.len());
         assert!(outbox.hook.peak_in_flight() >= WORKERS);
         assert!(outbox.count("retry_count > 0").await < ROWS / 20);
     };
