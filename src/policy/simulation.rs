@@ -74,11 +74,16 @@ pub fn any_magnitude(rng: &mut Rng, range: Range<f64>) -> f64 {
     range.start * (range.end / range.start).powf(rng.f64())
 }
 
+/// Exponentially distributed, with a mean of 1.
+pub fn exponential(rng: &mut Rng) -> f64 {
+    -(1.0 - rng.f64()).ln()
+}
+
 /// Commits at random times, `rate` a second on average.
 pub fn stream(rng: &mut Rng, from: Duration, count: usize, rate: f64) -> Vec<Duration> {
     let mut at = from;
     let next = || {
-        at += Duration::from_secs_f64(-(1.0 - rng.f64()).ln() / rate);
+        at += Duration::from_secs_f64(exponential(rng) / rate);
         at
     };
     std::iter::repeat_with(next).take(count).collect()

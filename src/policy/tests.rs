@@ -4,7 +4,7 @@ use std::{cell::Cell, cmp::Reverse, collections::BinaryHeap, rc::Rc, time::Durat
 
 use fastrand::Rng;
 
-use super::simulation::{Receiver, Run, Scenario, any_magnitude, for_seeds, scenario, simulate, stream};
+use super::simulation::{Receiver, Run, Scenario, any_magnitude, exponential, for_seeds, scenario, simulate, stream};
 use crate::row::{Cause, Fault, Outcome, Policy, Status};
 
 const SECOND: Duration = Duration::from_secs(1);
@@ -287,7 +287,7 @@ fn a_small_receiver_is_not_overrun_when_its_reply_times_vary() {
         println!("{workers} workers take {mean:.3} s on average");
         let rows = (workers * 250).clamp(1000, 20_000);
         let mut times = rng.fork();
-        let (receiver, _) = with_workers(workers, move || seconds(mean * -(1.0 - times.f64()).ln()), false);
+        let (receiver, _) = with_workers(workers, move || seconds(mean * exponential(&mut times)), false);
         let at_capacity = seconds(mean) * rows as u32 / workers as u32;
 
         let run = simulate(scenario(rng, vec![Duration::ZERO; rows], receiver, at_capacity * 3));
